@@ -1,0 +1,3 @@
+from chexds.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Label files, images, splits and shards. Nothing here imports torch."""

@@ -1,0 +1,56 @@
+"""Reading a shard folder. The index gives each image's offset, so a batch is copied from mapped tars, undecoded."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from chexds.data.index import read_index
+from chexds.errors import ChexdsError, refuse
+from chexds.storage import checksum, fingerprint, read_json
+
+FORMAT_VERSION = 1
+MANIFEST = "dataset.json"
+INDEX = "index.csv"
+DAMAGED = "These files are missing or have changed since sharding. Copy them again, or shard anew"
+
+
+class Shards:
+    def __init__(self, folder: Path) -> None:
+        if not (folder / MANIFEST).is_file():
+            raise ChexdsError(f"{folder} holds no finished shards: it has no {MANIFEST}. Make them with `chexds shard`.")
+        self.folder = folder
+        self.manifest = read_json(folder / MANIFEST, FORMAT_VERSION)
+        self.size: int = self.manifest["size"]
+        self.fingerprint = fingerprint(self.manifest["files"])
+        self._files = {folder / name: entry for name, entry in self.manifest["files"].items()}
+        cut = [path for path, entry in self._files.items() if not path.is_file() or path.stat().st_size != entry["bytes"]]
+        refuse(DAMAGED, [str(path) for path in cut])
+        self._verify([folder / INDEX])
+
+        self.labels, self.parts = read_index(folder / INDEX, self.manifest["classes"])
+        self._shard_of = self.labels.details.pop("shard")
+        self._offsets = np.array(self.labels.details.pop("offset"), np.int64)
+
+    def verify(self) -> None:
+        """Check every byte against its checksum. It also brings the tars into the page cache, by sequential reads."""
+        self._verify(list(self._files))
+
+    def _verify(self, paths: list[Path]) -> None:
+        with ThreadPoolExecutor() as pool:
+            found = dict(zip(paths, pool.map(checksum, paths), strict=True))
+        refuse(DAMAGED, [str(path) for path in paths if found[path] != self._files[path]["sha256"]])
+
+    @cached_property
+    def _tars(self) -> dict[str, np.ndarray]:
+        return {name: np.asarray(np.memmap(self.folder / name, np.uint8, "r")) for name in set(self._shard_of)}
+
+    def read(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        """The pixels of these rows of the index, as (rows, size, size) uint8."""
+        if out is None:
+            out = np.empty((len(rows), self.size, self.size), np.uint8)
+        area = self.size**2
+        for flat, row, offset in zip(out.reshape(-1, area), rows.tolist(), self._offsets[rows].tolist(), strict=True):
+            flat[:] = self._tars[self._shard_of[row]][offset : offset + area]
+        return out

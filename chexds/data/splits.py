@@ -1,0 +1,131 @@
+"""Splitting patients into training, validation and test sets."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from chexds.data.labels import Labels
+from chexds.data.names import image_key, patient_key
+from chexds.data.tables import find_name, read_table
+from chexds.errors import ChexdsError, refuse, suggestion
+
+SPLITS = ("train", "val", "test")
+NAMED_SPLITS = ("random", "official", "synthensemble")
+OFFICIAL_LISTS = {"train_val_list.txt": "train", "test_list.txt": "test"}
+SPELLINGS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validate", "validation"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+NIH_PATIENTS = 30_805
+
+
+def split_name(split: str) -> str:
+    """What reports call a split: its keyword, or its file's name."""
+    return Path(split).name
+
+
+def make_split(labels: Labels, split: str, seed: int, lists: Path) -> np.ndarray:
+    """Each image's split, as (images,) of `train`, `val` and `test`. `lists` is where NIH's two lists are."""
+    if seed < 0:
+        raise ChexdsError(f"The split's seed must be 0 or more, not {seed}.")
+    if split == "random":
+        parts = _draw(labels, {"train": 0.7, "test": 0.2, "val": 0.1}, seed)
+    else:
+        parts = _given(labels, split, lists)
+        check_patients(labels.patients, parts.tolist(), f"The split {split}")
+        if "val" not in parts and "train" in parts:
+            training = np.flatnonzero(parts == "train")
+            parts[training] = _draw(labels.take(training.tolist()), {"train": 7 / 8, "val": 1 / 8}, seed)
+    if empty := [name for name in SPLITS if name not in parts]:
+        patients = len(set(map(patient_key, labels.patients)))
+        raise ChexdsError(
+            f"The split {split} leaves no {' or '.join(empty)} image among these {patients:,} patient(s). "
+            "Each of train, val and test needs a patient."
+        )
+    return parts
+
+
+def check_patients(patients: Sequence[str], parts: Sequence[str], source: str) -> None:
+    """Refuse a patient who is in two splits."""
+    seen: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for patient, part in zip(patients, parts, strict=True):
+        seen[patient_key(patient)][part] = patient
+    leaks = [f"patient {min(places.values())}: {', '.join(places)}" for places in seen.values() if len(places) > 1]
+    refuse(f"{source} has patients in more than one set. Move all of a patient's images into one", leaks)
+
+
+def _draw(labels: Labels, shares: dict[str, float], seed: int) -> np.ndarray:
+    """Deal patients out by their rarest class first, each to the split that is furthest below its share of that class.
+
+    A split with no case of the class is served first, so a class that three patients have reaches three splits.
+    """
+    _, patient_of = np.unique([patient_key(patient) for patient in labels.patients], return_inverse=True)
+    # The last column, which every patient has, deals out those with no class and evens the totals.
+    has = np.zeros((patient_of.max() + 1, len(labels.classes) + 1), bool)
+    has[:, -1] = True
+    images, classes = labels.targets.nonzero()
+    has[patient_of[images], classes] = True
+
+    # RandomState's stream is frozen, so a seed gives the same split under every NumPy release.
+    order = np.random.RandomState(seed % 2**32).permutation(len(has))
+    share = list(shares.values())
+    place = np.full(len(has), -1)
+    names = [*labels.classes, ""]
+    cases = has.sum(axis=0)
+    for column in sorted(range(len(names)), key=lambda column: (cases[column], not names[column], names[column])):
+        counts = np.bincount(place[has[:, column] & (place >= 0)], minlength=len(share)).tolist()
+        for patient in order[has[order, column] & (place[order] < 0)]:
+            needs = [count and (count + 0.5) / part for count, part in zip(counts, share, strict=True)]
+            place[patient] = chosen = needs.index(min(needs))
+            counts[chosen] += 1
+    return np.array(list(shares), "U5")[place[patient_of]]
+
+
+def _given(labels: Labels, split: str, lists: Path) -> np.ndarray:
+    if split == "synthensemble":
+        return _synthensemble(labels)
+    part_of: dict[str, str] = {}
+    pairs = _official(lists) if split == "official" else _from_file(Path(split))
+    twice = [image for image, part in pairs if part_of.setdefault(image_key(image), part) != part]
+    refuse(f"The split {split} puts images in two sets", twice)
+    parts = [part_of.get(image_key(image), "") for image in labels.images]
+    unplaced = [image for image, part in zip(labels.images, parts, strict=True) if not part]
+    refuse(f"The split {split} does not place these labelled images. Add them, or remove their labels", unplaced)
+    return np.array(parts, "U5")
+
+
+def _synthensemble(labels: Labels) -> np.ndarray:
+    """The paper's test patients: scikit-learn's train_test_split(test_size=0.2, random_state=85) of NIH's IDs."""
+    everyone = [str(number + 1) for number in np.random.RandomState(85).permutation(NIH_PATIENTS)]
+    test = set(everyone[: math.ceil(0.2 * NIH_PATIENTS)])
+    patients = [patient_key(patient) for patient in labels.patients]
+    refuse("The split synthensemble is for NIH's patients, and these are not", sorted(set(patients) - set(everyone)))
+    return np.array(["test" if patient in test else "train" for patient in patients], "U5")
+
+
+def _official(folder: Path) -> list[tuple[str, str]]:
+    missing = [str(folder / name) for name in OFFICIAL_LISTS if not (folder / name).is_file()]
+    refuse("The split official needs NIH's lists, which come with the data set. Copy them to", missing)
+    return [
+        (image, part)
+        for name, part in OFFICIAL_LISTS.items()
+        for image in (folder / name).read_text(encoding="utf-8-sig", errors="replace").split()
+    ]
+
+
+def _from_file(path: Path) -> list[tuple[str, str]]:
+    if not path.is_file():
+        hint = suggestion(str(path), NAMED_SPLITS)
+        raise ChexdsError(f'The split "{path}" is neither a file nor one of {", ".join(NAMED_SPLITS)}.{hint}')
+    table = read_table(path)
+    column = find_name(table.columns, ["split"])
+    if column is None:
+        raise ChexdsError(f'{path} has no column named "split".')
+    cells = table.columns[column]
+    unknown = [f'{table.at(row)}: "{cell}"' for row, cell in enumerate(cells) if cell.casefold() not in SPELLINGS]
+    refuse(f"{path} has splits other than train, val and test", unknown)
+    return [(image, SPELLINGS[cell.casefold()]) for image, cell in zip(table.images, cells, strict=True)]

@@ -1,0 +1,30 @@
+"""The one error that users see, and the wording that its messages share."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+LISTED = 25
+
+
+class ChexdsError(Exception):
+    """A fault that the user can mend. Commands print it without a traceback."""
+
+
+def listing(offenders: Sequence[str]) -> str:
+    """One offender per line, to follow a colon."""
+    lines = list(offenders[:LISTED])
+    if len(offenders) > LISTED:
+        lines.append(f"... and {len(offenders) - LISTED:,} more")
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def refuse(problem: str, offenders: Sequence[str]) -> None:
+    """Raise one error for all the offenders, if there are any."""
+    if offenders:
+        raise ChexdsError(f"{problem}:{listing(offenders)}")
+
+
+def suggestion(word: str, options: Iterable[str]) -> str:
+    """A sentence that offers the nearest option, or nothing when none is near."""
+    nearest = difflib.get_close_matches(word, list(options), n=1)
+    return f' Did you mean "{nearest[0]}"?' if nearest else ""

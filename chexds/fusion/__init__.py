@@ -1,0 +1,1 @@
+"""Combining members into an ensemble."""

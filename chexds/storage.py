@@ -1,0 +1,87 @@
+"""Files that are whole or absent, carry a format version, and have one writer at a time."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from chexds.errors import ChexdsError
+
+
+def partial(path: Path) -> Path:
+    """The name under which `path` is written until it is whole."""
+    return path.with_name(path.name + ".partial")
+
+
+def commit(path: Path) -> None:
+    """Give a fully written partial file its name, once its bytes are on the disk."""
+    with partial(path).open("rb+") as file:
+        os.fsync(file.fileno())
+    partial(path).replace(path)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to. It replaces `path` only if the block ends without an error."""
+    try:
+        yield partial(path)
+        commit(path)
+    finally:
+        partial(path).unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8", newline="")
+
+
+def json_text(content: Any) -> str:
+    return json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json_text(content))
+
+
+def read_json(path: Path, version: int) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ChexdsError(f"{path} is damaged: {error}.") from error
+    return check_version(path, content, version)
+
+
+def check_version(path: Path, content: Any, version: int) -> dict[str, Any]:
+    """Return `content` if this release can read its format."""
+    found = content.get("format_version") if isinstance(content, dict) else None
+    if found is None:
+        raise ChexdsError(f"{path} was not written by chexds. Choose another folder.")
+    if found != version:
+        raise ChexdsError(f"{path} has format version {found}, and this release reads {version}. Upgrade chexds.")
+    return content
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint(*parts: Any) -> str:
+    """A short digest of values that JSON can hold."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@contextmanager
+def locked(path: Path, wait: float = -1, busy: str = "") -> Iterator[None]:
+    """Hold the lock at `path`, or raise `busy` after `wait` seconds. A lock ends with its process."""
+    import filelock
+
+    try:
+        lock = filelock.FileLock(path, timeout=wait).acquire()
+    except filelock.Timeout:
+        raise ChexdsError(busy) from None
+    with lock:
+        yield

@@ -1,0 +1,1 @@
+"""Training one member, on any number of ranks."""
