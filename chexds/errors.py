@@ -1,7 +1,7 @@
 """The one error that users see, and the wording that its messages share."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 LISTED = 25
 
@@ -24,7 +24,7 @@ def refuse(problem: str, offenders: Sequence[str]) -> None:
         raise ChexdsError(f"{problem}:{listing(offenders)}")
 
 
-def suggestion(word: str, options: Iterable[str]) -> str:
+def suggestion(word: str, options: Iterable[str], spell: Callable[[str], str] = str) -> str:
     """A sentence that offers the nearest option, or nothing when none is near."""
     nearest = difflib.get_close_matches(word, list(options), n=1)
-    return f' Did you mean "{nearest[0]}"?' if nearest else ""
+    return f' Did you mean "{spell(nearest[0])}"?' if nearest else ""

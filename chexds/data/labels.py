@@ -130,7 +130,9 @@ def _class_columns(path: Path, columns: dict[str, list[str]], named: Sequence[st
     """The named columns, or those that are mostly 0 and 1: a typing slip must not turn a class into a detail."""
     if named:
         found = {name: find_name(columns, [plain(name)]) for name in named}
-        refuse(f"{path} has no column for", [f'"{name}".{suggestion(name, columns)}' for name in named if not found[name]])
+        refuse(
+            f"{path} has no column for", [f'"{name}".{suggestion(name, columns)}' for name in named if not found[name]]
+        )
         return list(dict.fromkeys(filter(None, found.values())))
     classes = []
     for name, cells in columns.items():

@@ -153,7 +153,11 @@ def _clear_unfinished(out: Path) -> None:
 
 
 def _check_same(shards: Shards, manifest: dict[str, object], source: _Source) -> None:
-    different = [what for key, what in [("size", "another size"), ("labels", "other labels or another split")] if shards.manifest[key] != manifest[key]]
+    different = [
+        what
+        for key, what in [("size", "another size"), ("labels", "other labels or another split")]
+        if shards.manifest[key] != manifest[key]
+    ]
     if not different:
         shards.verify()
         for _ in source.read(size=None):
@@ -166,5 +170,8 @@ def _check_same(shards: Shards, manifest: dict[str, object], source: _Source) ->
 def _summary(labels: Labels, parts: np.ndarray) -> str:
     patients = np.array([patient_key(patient) for patient in labels.patients])
     return listing(
-        [f"{name:<5} {(parts == name).sum():>9,} images of {len(set(patients[parts == name])):,} patients" for name in SPLITS]
+        [
+            f"{name:<5} {(parts == name).sum():>9,} images of {len(set(patients[parts == name])):,} patients"
+            for name in SPLITS
+        ]
     )

@@ -19,13 +19,17 @@ DAMAGED = "These files are missing or have changed since sharding. Copy them aga
 class Shards:
     def __init__(self, folder: Path) -> None:
         if not (folder / MANIFEST).is_file():
-            raise ChexdsError(f"{folder} holds no finished shards: it has no {MANIFEST}. Make them with `chexds shard`.")
+            raise ChexdsError(
+                f"{folder} holds no finished shards: it has no {MANIFEST}. Make them with `chexds shard`."
+            )
         self.folder = folder
         self.manifest = read_json(folder / MANIFEST, FORMAT_VERSION)
         self.size: int = self.manifest["size"]
         self.fingerprint = fingerprint(self.manifest["files"])
         self._files = {folder / name: entry for name, entry in self.manifest["files"].items()}
-        cut = [path for path, entry in self._files.items() if not path.is_file() or path.stat().st_size != entry["bytes"]]
+        cut = [
+            path for path, entry in self._files.items() if not path.is_file() or path.stat().st_size != entry["bytes"]
+        ]
         refuse(DAMAGED, [str(path) for path in cut])
         self._verify([folder / INDEX])
 

@@ -1,0 +1,43 @@
+"""Fit ensemble weights on validation predictions by differential evolution, and score them on the test set."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from chexds import command
+from chexds.errors import ChexdsError
+
+
+def ensemble(args: argparse.Namespace) -> None:
+    for_files = [args.labels, args.val, args.test, args.out]
+    if any(for_files) if args.run else args.members or not all(for_files):
+        raise ChexdsError("Give either a run folder, or all of --labels, --val, --test and --out.")
+
+    from chexds.evaluation.table import results_table
+    from chexds.experiment.run_folder import RunFolder
+    from chexds.experiment.tracking import Tracker
+    from chexds.fusion.ensembling import ensemble_files, ensemble_run
+
+    if not args.run:
+        print(results_table(ensemble_files(args.labels, args.val, args.test, args.out, seed=0)))
+        return
+    run = RunFolder(args.run)
+    print(results_table(ensemble_run(run, args.members)), flush=True)
+    with Tracker(run, run.config().track) as tracker:
+        tracker.update()
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="chexds ensemble", description=__doc__)
+    parser.add_argument("run", nargs="?", type=Path, metavar="RUN", help="a run folder")
+    parser.add_argument("--members", nargs="+", metavar="NAME", help="the run's members to use (default: all)")
+    files = parser.add_argument_group("instead of a run, anyone's predictions")
+    files.add_argument("--labels", type=Path, metavar="FILE")
+    files.add_argument("--val", nargs="+", type=Path, metavar="CSV", help="a file per member")
+    files.add_argument("--test", nargs="+", type=Path, metavar="CSV", help="a file per member, in the same order")
+    files.add_argument("--out", type=Path, metavar="DIR")
+    command.execute(parser, ensemble, argv)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""AUROC, per class and as a mean."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from chexds.data.labels import is_finding
+
+
+def auroc_of_groups(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
+    """The chance that a positive outscores a negative, with ties counting half.
+
+    positives (models, P) and negatives (models, N) give (models,). Both are sorted in place.
+    """
+    positives.sort()  # Sorted queries make the search several times faster.
+    negatives.sort()
+    wins = np.empty(len(positives))
+    for model, (high, low) in enumerate(zip(positives, negatives, strict=True)):
+        below = low.searchsorted(high)
+        tied = low.take(below, mode="clip") == high
+        wins[model] = below.sum() + (low.searchsorted(high[tied], "right") - below[tied]).sum() / 2
+    return wins / (positives.shape[1] * negatives.shape[1])
+
+
+def scorable(targets: np.ndarray) -> np.ndarray:
+    """Which classes have both label values, and so an AUROC. (images, classes) gives (classes,)."""
+    return targets.any(axis=0) & ~targets.all(axis=0)
+
+
+def auroc(targets: np.ndarray, scores: np.ndarray) -> list[float | None]:
+    """Per class, from (images, classes) each. A class with a single label value has None."""
+    return [
+        float(auroc_of_groups(score[None, truth], score[None, ~truth])[0]) if possible else None
+        for truth, score, possible in zip(targets.T.astype(bool), scores.T, scorable(targets), strict=True)
+    ]
+
+
+def summarise(classes: Sequence[str], targets: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
+    """AUROC per class, its mean over the findings, and its mean with No Finding where that is a class."""
+    per_class = dict(zip(classes, auroc(targets, scores), strict=True))
+    summary = {"auroc": per_class, "mean_auroc": _mean([per_class[name] for name in classes if is_finding(name)])}
+    if not all(map(is_finding, classes)):
+        summary["mean_auroc_with_no_finding"] = _mean(list(per_class.values()))
+    return summary
+
+
+def _mean(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else None

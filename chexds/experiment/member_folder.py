@@ -1,0 +1,112 @@
+"""`RUN/members/NAME`: one member's files, its state and its lock."""
+
+import csv
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from chexds.data.tables import csv_text
+from chexds.errors import ChexdsError, listing
+from chexds.experiment.config import parse
+from chexds.experiment.settings import Member
+from chexds.storage import locked, read_json, write_json, write_text
+
+FORMAT_VERSION = 1
+FREE_TO_CHANGE = {"micro_batch"}  # Like the number of ranks, it follows the hardware.
+
+
+class MemberFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.name = path, path.name
+        self.weights = path / "model.safetensors"
+        self.checkpoint = path / "checkpoint.safetensors"
+        self._record = path / "member.json"
+        self._history = path / "history.csv"
+
+    def predictions(self, split: str) -> Path:
+        return self.path / f"{split}.csv"
+
+    def record(self) -> dict[str, Any]:
+        """What member.json says, or nothing before the member has started."""
+        return read_json(self._record, FORMAT_VERSION) if self._record.exists() else {}
+
+    def note(self, **facts: Any) -> None:
+        write_json(self._record, {"format_version": FORMAT_VERSION, **self.record(), **facts})
+
+    def settings(self) -> Member:
+        return parse(Member, self.record()["settings"], f"{self._record}: ")
+
+    def history(self) -> list[dict[str, float]]:
+        """A row per finished epoch."""
+        lines = self._history.read_text("utf-8").splitlines() if self._history.exists() else []
+        return [{key: float(cell) for key, cell in row.items() if cell} for row in csv.DictReader(lines)]
+
+    def write_history(self, rows: list[dict[str, Any]]) -> None:
+        write_text(self._history, csv_text({key: [row[key] for row in rows] for key in rows[0]}))
+
+    def finished(self) -> bool:
+        outputs = [self.weights, self.predictions("val"), self.predictions("test")]
+        return self.record().get("state") == "finished" and all(path.exists() for path in outputs)
+
+    def has_results(self) -> bool:
+        return self._record.exists() and (self.checkpoint.exists() or self.weights.exists())
+
+    def state(self) -> str:
+        """`waiting`, `running`, `finished` or `failed`. One that was killed has failed, though it could not say so."""
+        if self.record().get("state") == "running":
+            try:
+                with locked(self.path / ".lock", wait=0.2):
+                    return "finished" if self.finished() else "failed"
+            except ChexdsError:
+                return "running"
+        return self.record().get("state", "waiting")
+
+    def check(self, settings: Member) -> None:
+        """Refuse to mix these settings with results that others gave."""
+        if not self.has_results():
+            return
+        old = asdict(self.settings())
+        changes = [
+            f"{key}: was {old[key]}, is {value}"
+            for key, value in asdict(settings).items()
+            if old[key] != value and key not in FREE_TO_CHANGE
+        ]
+        if changes:
+            raise ChexdsError(
+                f"{self.path} was trained with other settings. Choose another --out or member name, "
+                f"or delete that folder:{listing(changes)}"
+            )
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with locked(self.path / ".lock", wait=1, busy=f"Another process is training {self.path}."):
+            yield
+
+    @contextmanager
+    def attempt(self, settings: Member, data: str) -> Iterator[None]:
+        """Record an attempt at training, and how it ends. It continues the last one if that left a checkpoint."""
+        if not (self.checkpoint.exists() and self._record.exists()):
+            if self.has_results() and self.record()["state"] == "finished":
+                raise ChexdsError(f"{self.path} has finished and then lost files. Restore them, or delete that folder.")
+            for stale in [
+                self._record,
+                self._history,
+                self.checkpoint,
+                self.predictions("val"),
+                self.predictions("test"),
+            ]:
+                stale.unlink(missing_ok=True)
+            self.note(id=uuid.uuid4().hex, started=time.time(), settings=asdict(settings), data=data)
+        self.note(state="running", error=None, ended=None)
+        try:
+            yield
+        except BaseException as error:
+            self.note(state="failed", error=str(error) or type(error).__name__, ended=time.time())
+            raise
+        self.note(state="finished", ended=time.time())
+        self.checkpoint.unlink(missing_ok=True)

@@ -1,0 +1,81 @@
+"""Where MLflow's store is, and the process that keeps it up to date while a job runs."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from urllib.parse import quote
+
+from chexds.experiment.run_folder import RunFolder
+
+QUIET_MLFLOW = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    # With the defaults, a dead server holds each call for four minutes.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+}
+DONE = b"done\n"
+
+
+def server_uri() -> str | None:
+    return os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+def tracking_uri(run: RunFolder) -> str:
+    return server_uri() or f"sqlite:///{quote(str(run.path.resolve()))}/mlflow.db"
+
+
+def without_password(text: str) -> str:
+    return re.sub(r"://[^/@\s]+@", "://", text)
+
+
+def how_to_open(run: RunFolder) -> str:
+    """The address of the server, or the command that starts the UI."""
+    uri = without_password(tracking_uri(run))
+    if uri.startswith("http"):
+        return f"MLflow: {uri}"
+    program = "mlflow" if shutil.which("mlflow") else str(Path(sys.executable).with_name("mlflow"))
+    return (
+        f"Open MLflow with:\n  MLFLOW_DISABLE_TELEMETRY=true {shlex.join([program, 'ui', '--backend-store-uri', uri])}"
+    )
+
+
+class Tracker:
+    """Has a second process mirror the run folder in MLflow.
+
+    Training thus never waits on MLflow, and a job that is killed outright still shows as failed: its end closes the pipe.
+    """
+
+    def __init__(self, run: RunFolder, enabled: bool = True) -> None:
+        self._command = [sys.executable, "-m", "chexds.track", "--follow", str(run.path.resolve())]
+        self._enabled = enabled
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def update(self) -> None:
+        """Say that the folder has changed. Returns at once."""
+        if self._enabled and self._process is None:
+            # In a session of its own, it outlives the signals that end the job.
+            self._process = subprocess.Popen(self._command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+        self._send(b"\n")
+
+    def _send(self, line: bytes) -> None:
+        if self._process and self._process.stdin:
+            with suppress(BrokenPipeError):
+                self._process.stdin.write(line)
+
+    def __enter__(self) -> "Tracker":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is None:
+            self._send(DONE)
+        if self._process:
+            self._process.communicate()

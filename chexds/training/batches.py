@@ -1,0 +1,109 @@
+"""Which images each rank trains on at each step, and their way from the shards to the device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from chexds.experiment.settings import Member
+from chexds.training.augmentation import augment, draw_transforms
+
+RESIDENT_SHARE = 0.2
+"""Images stay on a GPU if they take no more than this share of its free memory."""
+
+
+class Pixels(Protocol):
+    size: int
+
+    def read(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray: ...
+
+
+class Images:
+    """One split's images and targets, addressed by their position in it."""
+
+    def __init__(self, pixels: Pixels, rows: np.ndarray, targets: np.ndarray, device: torch.device) -> None:
+        """rows (images,) are places in `pixels`, and targets is (images, classes)."""
+        self.pixels, self.rows, self.device = pixels, rows, device
+        self.targets = targets.astype(np.float32)
+        self._resident: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def keep_on_device(self) -> None:
+        """Copy all the pixels to the GPU, if they fit."""
+        side = self.pixels.size
+        if (
+            self.device.type == "cuda"
+            and len(self) * side**2 <= RESIDENT_SHARE * torch.cuda.mem_get_info(self.device)[0]
+        ):
+            resident = torch.empty((len(self), 1, side, side), dtype=torch.uint8, device=self.device)
+            for start in range(0, len(self), 1024):
+                resident[start : start + 1024, 0] = torch.from_numpy(self.pixels.read(self.rows[start : start + 1024]))
+            self._resident = resident
+
+    def take(self, positions: np.ndarray) -> Tensor:
+        """(positions, 1, side, side) uint8, on the device."""
+        if self._resident is not None:
+            return self._resident[self.upload(positions)]
+        side = self.pixels.size
+        batch = torch.empty((len(positions), side, side), dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+        self.pixels.read(self.rows[positions], batch.numpy())
+        return batch.to(self.device, non_blocking=True)[:, None]
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """Copy to the device without waiting for it, which takes pinned memory."""
+        tensor = torch.from_numpy(array)
+        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
+
+
+class Piece(NamedTuple):
+    """The part of a batch that one rank takes through the model at once."""
+
+    images: Tensor
+    targets: Tensor
+    weight: float
+    """Scales its mean loss so that the sum over pieces, averaged over ranks, is the whole batch's mean."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a global batch is divided: over ranks, then into pieces whose gradients accumulate."""
+
+    batch: int
+    rank: int = 0
+    ranks: int = 1
+    pieces: int = 1
+
+    @property
+    def largest(self) -> int:
+        return -(-self.batch // (self.ranks * self.pieces))
+
+    @property
+    def smallest(self) -> int:
+        return self.batch // (self.ranks * self.pieces)
+
+    def own(self, batch: np.ndarray) -> list[np.ndarray]:
+        return np.array_split(batch, self.ranks * self.pieces)[self.rank :: self.ranks]
+
+
+def epoch_steps(images: Images, member: Member, epoch: int, layout: Layout) -> Iterator[list[Piece]]:
+    """This rank's pieces for each step. Order and augmentation depend on (seed, epoch, image), and not on the layout.
+
+    The images left over after the last whole batch, which differ each epoch, are skipped: all steps have one shape.
+    """
+    rng = np.random.default_rng([member.seed, epoch])
+    order = rng.permutation(len(images))
+    transforms = draw_transforms(len(images), member, rng)
+    for batch in order[: len(order) - len(order) % layout.batch].reshape(-1, layout.batch):
+        yield [
+            Piece(
+                augment(images.take(positions), images.upload(transforms[positions])),
+                images.upload(images.targets[positions]),
+                len(positions) * layout.ranks / layout.batch,
+            )
+            for positions in layout.own(batch)
+        ]
