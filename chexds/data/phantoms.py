@@ -25,7 +25,7 @@ def draw_phantom(findings: set[str], size: int, rng: np.random.Generator) -> np.
         return edge(np.hypot((x - left) / width, (y - down) / height) - 1, softness)
 
     side = {name: rng.choice([-1, 1]) for name in PREVALENCE}
-    strength = {name: rng.uniform(0.25, 1) * (name in findings) for name in PREVALENCE}
+    strength = {name: rng.uniform(0.05, 1) * (name in findings) for name in PREVALENCE}
     lung = {sign: oval(0.4 * sign, -0.05, 0.3, 0.66) for sign in (-1, 1)}
     if "Effusion" in findings:
         lung[side["Effusion"]] *= edge(y - 0.6 + 0.45 * strength["Effusion"] + 0.3 * (x * x - 0.16), 0.04)
@@ -42,7 +42,7 @@ def draw_phantom(findings: set[str], size: int, rng: np.random.Generator) -> np.
     markings += 0.55 * strength["Mass"] * mass
 
     body = oval(0, 0.2, 0.88, 1.15) * (0.62 + 0.15 * edge(np.abs(x) - 0.07, 0.03) + 0.1 * heart)
-    image = (body * (1 - air) + markings * air) * rng.uniform(0.9, 1.1) + rng.normal(0, 0.03, (size, size))
+    image = (body * (1 - air) + markings * air) * rng.uniform(0.9, 1.1) + rng.normal(0, 0.06, (size, size))
     return np.rint(255 * image.clip(0, 1)).astype(np.uint8)
 
 

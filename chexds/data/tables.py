@@ -48,7 +48,7 @@ def read_table(path: Path) -> Table:
             lines = file.readlines()
         start, delimiter = _find_header(path, lines)
         reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-        records = {start + reader.line_num: cells for cells in reader if "".join(cells).strip()}
+        records = {start + reader.line_num: cells for cells in reader if "".join(cells).strip()}  # noqa: B035
     except UnicodeDecodeError as error:
         raise ChexdsError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
     except (csv.Error, gzip.BadGzipFile, zlib.error, EOFError) as error:

@@ -25,7 +25,7 @@ def auroc_of_groups(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
 
 def scorable(targets: np.ndarray) -> np.ndarray:
     """Which classes have both label values, and so an AUROC. (images, classes) gives (classes,)."""
-    return targets.any(axis=0) & ~targets.all(axis=0)
+    return targets.min(axis=0) != targets.max(axis=0)
 
 
 def auroc(targets: np.ndarray, scores: np.ndarray) -> list[float | None]:

@@ -16,7 +16,7 @@ Section = TypeVar("Section")
 RECORD = "record"
 """The section that a run adds to its config.yaml. It is no setting, so that file can be given as a config again."""
 MEMBER_NAME = re.compile(r"[^\W\d_][\w+-]*")
-KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "`key: value` pairs"}
 
 
 def shipped(folder: str) -> Path:

@@ -144,7 +144,7 @@ class _View:
 
 def _score_metrics(scores: dict[str, Any]) -> dict[str, float | None]:
     """The same names for members and ensembles, so that the Compare view lines them up."""
-    metrics = {}
+    metrics: dict[str, float | None] = {}
     for split, score in scores.items():
         metrics |= {f"{split}_{name}": value for name, value in score.items() if name != "auroc"}
         metrics |= {f"{split}_auroc/{name}": value for name, value in _metric_names(score["auroc"]).items()}

@@ -67,6 +67,8 @@ class Member(Train):
 
     backbone: str
     """A timm model's name."""
+    options: dict = field(default_factory=dict)
+    """Further arguments of `timm.create_model`."""
     pretrained: bool = True
     seed: Seed = 0
     size: Count = 224

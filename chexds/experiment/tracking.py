@@ -51,7 +51,7 @@ def how_to_open(run: RunFolder) -> str:
 class Tracker:
     """Has a second process mirror the run folder in MLflow.
 
-    Training thus never waits on MLflow, and a job that is killed outright still shows as failed: its end closes the pipe.
+    Training thus never waits on MLflow, and a job that is killed outright shows as failed: its end closes the pipe.
     """
 
     def __init__(self, run: RunFolder, enabled: bool = True) -> None:

@@ -48,8 +48,9 @@ def ensemble_files(label_file: Path, val: Sequence[Path], test: Sequence[Path], 
     if any(path.exists() for path in outputs) and not (out / "weights.json").exists():
         raise ChexdsError(f"{out} holds a val.csv or test.csv that is no ensemble's. Choose another --out.")
     panels = read_panels(read_labels(label_file), dict(zip(SCORED, zip(*members.values(), strict=True), strict=True)))
-    places = [(patient, split) for split, panel in panels.items() for patient in panel.labels.patients]
-    check_patients(*zip(*places, strict=True), "The split of --val and --test")  # type: ignore[call-arg]
+    patients = [patient for panel in panels.values() for patient in panel.labels.patients]
+    parts = [split for split, panel in panels.items() for _ in panel.labels.patients]
+    check_patients(patients, parts, "The split of --val and --test")
     return _ensemble(list(members), panels, seed, {"split": "given by the files"}, out, out / "metrics.json")
 
 

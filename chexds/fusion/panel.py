@@ -26,7 +26,7 @@ def read_panels(labels: Labels, files: Mapping[str, Sequence[Path]]) -> dict[str
     panels = {}
     wanted: tuple[Path, Labels] | None = None
     for split, paths in files.items():
-        scores = []
+        scores: list[np.ndarray] = []
         for path in paths:
             predictions = read_predictions(path)
             own = labels.with_classes(predictions.classes, path).classes
@@ -40,7 +40,7 @@ def read_panels(labels: Labels, files: Mapping[str, Sequence[Path]]) -> dict[str
                 common = np.sort(rows)
             odd = np.setxor1d(rows, common).tolist()
             refuse(f"{paths[0]} and {path} differ in these images", [labels.images[row] for row in odd])
-            scores.append(predictions.scores[np.ix_(rows.argsort(), [own.index(name) for name in classes])])
+            scores.append(predictions.scores[rows.argsort()][:, [own.index(name) for name in classes]])
         assert wanted
         panels[split] = Panel(wanted[1].take(common.tolist()), np.stack(scores))
     return panels

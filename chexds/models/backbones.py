@@ -1,5 +1,6 @@
 """timm's models, without their ImageNet classifier."""
 
+import warnings
 from typing import Any
 
 import timm
@@ -17,7 +18,8 @@ def create_backbone(member: Member, pretrained: bool) -> Any:
         # Only models that are tied to an input size take one.
         if ":" not in name and getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False):
             options["img_size"] = member.size
-        return timm.create_model(name, pretrained=pretrained, **options)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # timm's own, when it resizes weights
+            return timm.create_model(name, pretrained=pretrained, **options | member.options)
     except Exception as error:  # timm and the hub's client raise many types.
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         if not pretrained:

@@ -18,9 +18,9 @@ class Loss(nn.Module):
         """prevalence (classes,) is the share of positive training images."""
         super().__init__()
         asymmetric = settings.loss.endswith("asymmetric")
-        self.gamma_pos, self.gamma_neg, self.margin = (
-            (settings.gamma_pos, settings.gamma_neg, settings.margin) if asymmetric else (0, 0, 0)
-        )
+        self.gamma_pos = settings.gamma_pos if asymmetric else 0
+        self.gamma_neg = settings.gamma_neg if asymmetric else 0
+        self.margin = settings.margin if asymmetric else 0
         self.weighted = settings.loss.startswith("weighted")
         self.register_buffer("prevalence", prevalence.float())
 

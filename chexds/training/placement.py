@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import torch
 from timm.layers import convert_sync_batchnorm
-from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from chexds.errors import ChexdsError
@@ -53,7 +52,7 @@ def largest_that_fits(model: Classifier, wanted: int) -> int:
     return count
 
 
-def _fits(model: nn.Module, count: int) -> bool:
+def _fits(model: Classifier, count: int) -> bool:
     device = next(model.parameters()).device
     try:
         # Room for AdamW's two moments, the accumulated gradients and DDP's buckets.

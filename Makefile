@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint gpu-check
+
+demo: .venv/installed
+	$(BIN)/chexds demo --out runs/demo
+
+test: .venv/installed
+	$(BIN)/pytest -m "not gpu"
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# Installs nothing, as GPU nodes are often offline: it uses .venv if there is one, and otherwise $(PYTHON).
+gpu-check: GPU_PYTHON = $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
+gpu-check:
+	@$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a CUDA device.')"
+	PYTHONPATH="$(CURDIR)" $(GPU_PYTHON) -m pytest -m gpu tests/test_devices.py
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable ".[dev]"
+	touch $@

@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+
+import pytest
+from support import TINY
+
+from chexds.data.phantoms import write_phantoms
+from chexds.data.sharding import make_shards
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+if Path("/sys/class/net/lo").exists():
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("CHEXDS_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("needs real radiographs and labels: set CHEXDS_TEST_DATA to their folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def phantoms(tmp_path_factory):
+    """The folder of 122 synthetic images, and their label file. Tests must not change them."""
+    return write_phantoms(tmp_path_factory.mktemp("phantoms"), 122, size=48)
+
+
+@pytest.fixture(scope="session")
+def shards(phantoms, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shards")
+    make_shards([phantoms[0]], phantoms[1], folder, size=32)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def config(tmp_path_factory):
+    path = tmp_path_factory.mktemp("config") / "tiny.yaml"
+    path.write_text(TINY)
+    return path

@@ -1,0 +1,164 @@
+"""What must hold on every device. The CUDA cases run with `make gpu-check`, and need neither webdataset nor MLflow."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from rank_worker import COUNTS
+from support import Noise, launch
+
+from chexds.experiment.settings import Member
+from chexds.models.classifier import Classifier
+from chexds.models.losses import Loss
+from chexds.training import hardware
+from chexds.training.batches import Layout, epoch_steps
+from chexds.training.checkpoints import load_checkpoint, save_checkpoint
+from chexds.training.placement import largest_that_fits
+from chexds.training.progress import Progress
+from chexds.training.schedule import create_optimizer
+from chexds.training.step import train_step
+
+GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
+TWO_GPUS = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")]
+GROUPS = [("cpu", 1), ("cpu", 2), ("cpu", 3), pytest.param("cuda", 2, marks=TWO_GPUS)]
+
+
+class Bench:
+    def __init__(self, device, backbone="test_resnet", bf16=False, pieces=1, **settings):
+        torch.manual_seed(0)
+        self.member = Member(**{"backbone": backbone, "size": 32, **settings})
+        self.model = Classifier(self.member, 3, pretrained=False, bf16=bf16).to(
+            device, memory_format=torch.channels_last
+        )
+        self.loss = Loss(self.member, torch.full((3,), 0.5)).to(device)
+        self.optimizer = create_optimizer(self.model, self.member)
+        self.images = Noise(16).images(torch.device(device))
+        self.layout = Layout(16, pieces=pieces)
+
+    def step(self, epoch=0):
+        pieces = next(epoch_steps(self.images, self.member, epoch, self.layout))
+        return train_step(self.model, self.loss, self.optimizer, pieces, rate=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "loss"),
+    [
+        ("densenet121", "weighted_asymmetric"),
+        ("swin_tiny_patch4_window7_224", "asymmetric"),
+        ("test_convnext", "weighted_bce"),
+        ("test_vit", "bce"),
+    ],
+)
+def test_a_step_runs_on_the_meta_device(backbone, loss):
+    """Meta tensors hold no values, so reading one on the host, or mixing one with a CPU tensor, raises."""
+    bench = Bench("meta", backbone, pieces=2, loss=loss, size=64)
+    assert bench.step().is_meta
+    assert all(parameter.grad.is_meta for parameter in bench.model.parameters())
+
+
+def test_the_meta_device_catches_a_wait():
+    bench = Bench("meta")
+    bench.model.head.register_forward_hook(lambda module, inputs, output: output.sum().item())
+    with pytest.raises(RuntimeError, match="meta"):
+        bench.step()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_steps_lower_the_loss(device):
+    bench = Bench(device, bf16=hardware.uses_bf16("auto", torch.device(device)), flip=0, rotate=0, loss="bce")
+    losses = [bench.step().item() for _ in range(60)]
+    assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("backbone", ["test_resnet", "test_vit"])
+def test_a_bf16_backbone_gives_untied_logits(device, backbone):
+    model = Bench(device, backbone, bf16=True).model.eval()
+    dtypes = []
+    convolution = next(module for module in model.modules() if isinstance(module, torch.nn.Conv2d))
+    convolution.register_forward_hook(lambda module, inputs, output: dtypes.append(output.dtype))
+    logits = model(Noise(200).images(torch.device(device)).take(np.arange(200)))
+    assert dtypes == [torch.bfloat16]
+    assert len(logits[:, 0].unique()) >= 198
+    assert (logits != logits.bfloat16()).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_checkpoint_continues_the_same_training(device, tmp_path):
+    first, second = Bench(device), Bench(device)
+    first.step()
+    save_checkpoint(tmp_path / "checkpoint", first.model, first.optimizer, Progress(epoch=1))
+    assert load_checkpoint(tmp_path / "checkpoint", second.model, second.optimizer) == Progress(epoch=1)
+    first.step(1), second.step(1)
+    tolerance = {"atol": 0, "rtol": 0} if device == "cpu" else {"atol": 1e-4, "rtol": 1e-3}
+    torch.testing.assert_close(second.model.state_dict(), first.model.state_dict(), **tolerance)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_batch_is_halved_until_it_fits_and_leaves_no_trace(device):
+    model = Bench(device).model
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+    def run_out(module, inputs, output):
+        if len(output) > 10:
+            raise torch.OutOfMemoryError
+
+    model.head.register_forward_hook(run_out)
+    assert largest_that_fits(model, 64) == 8
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=GPU)])
+@pytest.mark.parametrize("resident", [False, True])
+@pytest.mark.parametrize("backbone", ["densenet121", "swin_base_patch4_window7_224"])
+def test_a_step_never_waits_for_the_gpu(device, resident, backbone):
+    bench = Bench(device, backbone, bf16=hardware.uses_bf16("auto", torch.device(device)), size=224)
+    if resident:
+        bench.images.keep_on_device()
+    assert np.array_equal(bench.images.take(np.array([5, 2]))[:, 0].cpu(), bench.images.pixels.pixels[[5, 2]])
+    bench.step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = bench.step(1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
+
+
+@pytest.fixture(scope="module")
+def seen_by(tmp_path_factory):
+    @cache
+    def seen_by(device, ranks):
+        folder = tmp_path_factory.mktemp("ranks")
+        launch(ranks, "tests/rank_worker.py", folder, device=device)
+        return [torch.load(folder / f"{rank}.pt") for rank in range(ranks)]
+
+    return seen_by
+
+
+@pytest.mark.parametrize(("device", "ranks"), GROUPS)
+@pytest.mark.parametrize("batch", ["whole", "accumulated"])
+def test_any_number_of_ranks_gives_the_gradients_of_one(seen_by, device, ranks, batch):
+    expected = seen_by(device, 1)[0]["whole"]
+    assert expected.norm() > 0.01
+    for seen in seen_by(device, ranks):
+        assert seen["ranks"] == ranks
+        assert (seen[batch] - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize(("device", "ranks"), GROUPS)
+def test_every_image_is_scored_once(seen_by, device, ranks):
+    model = Bench("cpu", "test_vit").model.eval()
+    for count in COUNTS:
+        one_by_one = torch.cat([model(torch.from_numpy(image)[None, None]) for image in Noise(count).pixels])
+        assert sum(seen[f"forwarded {count}"] for seen in seen_by(device, ranks)) == count
+        for seen in seen_by(device, ranks):
+            torch.testing.assert_close(seen[f"logits {count}"], one_by_one, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("device", "ranks"), GROUPS[1:])
+def test_all_ranks_score_with_the_same_batch_norm_statistics(seen_by, device, ranks):
+    first, *others = seen_by(device, ranks)
+    assert all(torch.equal(seen["statistics"], first["statistics"]) for seen in others)

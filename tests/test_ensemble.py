@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+from support import chexds, contents, error_of, read_json, read_rows, read_scores, write_rows
+
+from chexds.fusion.evolution import fit_weights
+
+CLASSES = ["Mass", "Edema", "Hernia"]
+
+
+def predictions(targets, noises, seed=0):
+    rng = np.random.default_rng(seed)
+    return np.stack([1 / (1 + np.exp(-(targets + noise * rng.normal(size=targets.shape)))) for noise in noises])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_weights_are_as_good_as_the_best_of_a_fine_grid(seed):
+    targets = np.random.default_rng(seed).random((300, 2)) < 0.3
+    scores = predictions(targets, [0.8, 1.6], seed + 10)
+    fit = fit_weights(scores, targets, seed)
+    grid = max(roc_auc_score(targets, share * scores[0] + (1 - share) * scores[1]) for share in np.linspace(0, 1, 101))
+    assert fit.converged and fit.generations > 3
+    assert fit.weights.sum() == pytest.approx(1) and fit.weights[0] > fit.weights[1] > 0
+    assert roc_auc_score(targets, np.tensordot(fit.weights, scores, 1)) > grid - 1e-4
+
+
+def test_equal_members_get_equal_weights():
+    targets = np.random.default_rng(0).random((100, 2)) < 0.3
+    assert fit_weights(predictions(targets, [1])[[0, 0]], targets, 0).weights.tolist() == [0.5, 0.5]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """Two members' files for 100 validation and 100 test images. No test image has Hernia."""
+    targets = (np.random.default_rng(1).random((200, 3)) < 0.3).astype(int)
+    targets[100:, 2] = 0
+
+    def rows(values):
+        return [{"image": f"{n:03}.png", **dict(zip(CLASSES, row, strict=True))} for n, row in enumerate(values)]
+
+    write_rows(tmp_path / "labels.csv", [{**row, "patient": n // 2} for n, row in enumerate(rows(targets))])
+    for name, scores in zip("ab", predictions(targets, [0.7, 1.2]), strict=True):
+        write_rows(tmp_path / name / "val.csv", rows(scores)[:100])
+        write_rows(tmp_path / name / "test.csv", rows(scores)[100:])
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def command(out="out", test="a/test.csv b/test.csv"):
+    return f"ensemble --labels labels.csv --val a/val.csv b/val.csv --test {test} --out {out}".split()
+
+
+def edit(path, change):
+    write_rows(path, change(read_rows(path)))
+
+
+def test_anyones_files_are_ensembled_and_scored(folder, capsys):
+    chexds(*command())
+    weights, metrics = read_json("out/weights.json")["weights"], read_json("out/metrics.json")
+    a, b = read_scores("a/test.csv"), read_scores("b/test.csv")
+    np.testing.assert_allclose(read_scores("out/test.csv"), weights["a"] * a + weights["b"] * b)
+    truth = read_scores("labels.csv")[100:, :2]
+    for reported, scores in [
+        (metrics["members"]["b"], b),
+        (metrics["ensembles"]["mean"], a + b),
+        (metrics["ensembles"]["weighted"], read_scores("out/test.csv")),
+    ]:
+        assert reported["test"]["mean_auroc"] == pytest.approx(roc_auc_score(truth, scores[:, :2]))
+        assert reported["test"]["auroc"]["Hernia"] is None
+    printed = capsys.readouterr().out
+    assert "No AUROC for Hernia" in printed and "test mean, 2 findings" in printed
+
+
+def test_the_order_of_rows_columns_and_files_changes_nothing(folder):
+    chexds(*command())
+    for name in ["a/val.csv", "b/test.csv"]:
+        edit(folder / name, lambda rows: [dict(reversed(row.items())) for row in reversed(rows)])
+    european = (folder / "b/val.csv").read_text().replace(",", ";").replace(";0.", ";0,")
+    (folder / "b/val.csv").write_text(european)
+    chexds(*command("again", test="b/test.csv a/test.csv"))
+    assert contents(folder / "again") == contents(folder / "out")
+
+
+def test_test_labels_change_no_ensemble_weight(folder):
+    chexds(*command())
+    edit(folder / "labels.csv", lambda rows: rows[:100] + [{**row, "Mass": 1 - int(row["Mass"])} for row in rows[100:]])
+    chexds(*command("again"))
+    assert read_json("again/weights.json") == read_json("out/weights.json")
+    assert read_json("again/metrics.json") != read_json("out/metrics.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("b/val.csv", lambda rows: rows[1:], "differ in these images:\n  000.png"),
+        ("b/val.csv", lambda rows: rows + rows[:1], "000.png: row 2 and row 102"),
+        ("b/test.csv", lambda rows: [{**rows[0], "Mass": 2.5}, *rows[1:]], 'row 2: Mass is "2.5"'),
+        ("b/test.csv", lambda rows: [{**rows[0], "Mass": "nan"}, *rows[1:]], 'row 2: Mass is "nan"'),
+        ("b/test.csv", lambda rows: [dict(list(row.items())[:-1]) for row in rows], "these classes:\n  Hernia"),
+        ("a/val.csv", lambda rows: [{**row, "Edma": 0} for row in rows], 'Did you mean "Edema"'),
+        ("labels.csv", lambda rows: rows[1:], "labels do not have:\n  000.png"),
+        ("labels.csv", lambda rows: [{**rows[0], "patient": 99}, *rows[1:]], "patient 99: val, test"),
+    ],
+)
+def test_files_that_do_not_line_up_are_refused(folder, name, change, message):
+    edit(folder / name, change)
+    assert message in error_of(*command())
+    assert not (folder / "out").exists()
+
+
+def test_inputs_are_not_overwritten(folder):
+    assert "Choose another --out" in error_of(*command("a"))
