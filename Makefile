@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test test-full-size lint gpu-check
 
 demo: .venv/installed
 	$(BIN)/chexds demo --out runs/demo
 
 test: .venv/installed
-	$(BIN)/pytest -m "not gpu"
+	$(BIN)/pytest -m "not gpu and not full_size"
+
+test-full-size: .venv/installed
+	$(BIN)/pytest -m full_size
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ COMMANDS = {
     "shard": "turn images and labels into WebDataset shards",
     "train": "train one member",
     "ensemble": "fit ensemble weights to a run, or to anyone's prediction files",
+    "report": "write a run's tables and figures again, with other runs beside it",
     "track": "bring MLflow up to date with a run folder",
     "demo": "run the whole flow on synthetic chest phantoms",
 }

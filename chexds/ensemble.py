@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from chexds import command
@@ -15,14 +16,16 @@ def ensemble(args: argparse.Namespace) -> None:
 
     from chexds.evaluation.table import results_table
     from chexds.experiment.run_folder import RunFolder
+    from chexds.experiment.settings import Ensemble
     from chexds.experiment.tracking import Tracker
     from chexds.fusion.ensembling import ensemble_files, ensemble_run
 
+    chosen = {key: value for key in ["method", "compare"] if (value := getattr(args, key))}
     if not args.run:
-        print(results_table(ensemble_files(args.labels, args.val, args.test, args.out, seed=0)))
+        print(results_table(ensemble_files(args.labels, args.val, args.test, args.out, Ensemble(**chosen))))
         return
     run = RunFolder(args.run)
-    print(results_table(ensemble_run(run, args.members)), flush=True)
+    print(results_table(ensemble_run(run, args.members, replace(run.config().ensemble, **chosen))), flush=True)
     with Tracker(run, run.config().track) as tracker:
         tracker.update()
 
@@ -31,6 +34,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="chexds ensemble", description=__doc__)
     parser.add_argument("run", nargs="?", type=Path, metavar="RUN", help="a run folder")
     parser.add_argument("--members", nargs="+", metavar="NAME", help="the run's members to use (default: all)")
+    parser.add_argument(
+        "--method",
+        choices=["weighted", "mean", "stacking", "best"],
+        help="the ensemble to write (default: the config's, or weighted); best chooses by cross-validation",
+    )
+    parser.add_argument("--compare", action="store_true", help="fit all three methods, and cross-validate them")
     files = parser.add_argument_group("instead of a run, anyone's predictions")
     files.add_argument("--labels", type=Path, metavar="FILE")
     files.add_argument("--val", nargs="+", type=Path, metavar="CSV", help="a file per member")

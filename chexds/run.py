@@ -3,9 +3,14 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from chexds import command
 from chexds.errors import ChexdsError
+
+if TYPE_CHECKING:
+    from chexds.experiment.run_folder import RunFolder
+    from chexds.experiment.settings import Config
 
 
 def run_all(args: argparse.Namespace) -> None:
@@ -39,7 +44,7 @@ def run_all(args: argparse.Namespace) -> None:
     data = run.open(config, shards, args.split if args.shards else None, list(config.members))
     with Tracker(run, config.track) as tracker:
         tracker.update()
-        if kept := [name for name in config.members if run.member(name).finished()]:
+        if kept := _finished(config, run):
             print(f"Kept the finished members: {', '.join(kept)}")
         if waiting := [name for name in config.members if name not in kept]:
             from chexds.cluster.local import train_members
@@ -49,6 +54,15 @@ def run_all(args: argparse.Namespace) -> None:
             train_members(config, waiting, shards, data, run, args.ranks, tracker.update)
         print(f"\n{results_table(ensemble_run(run))}\n", flush=True)
     print(f"The results are in {run.path}. " + (how_to_open(run) if config.track else ""))
+
+
+def _finished(config: "Config", run: "RunFolder") -> list[str]:
+    """A classical member is not, if its source is about to be trained anew."""
+    return [
+        name
+        for name, member in config.members.items()
+        if run.member(name).finished() and run.member(getattr(member, "source", name)).finished()
+    ]
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -40,3 +40,13 @@ def config(tmp_path_factory):
     path = tmp_path_factory.mktemp("config") / "tiny.yaml"
     path.write_text(TINY)
     return path
+
+
+@pytest.fixture
+def job(config, shards, tmp_path):
+    """The arguments of `chexds train`."""
+
+    def job(member="resnet", out="run", shards=shards):
+        return ["--config", config, "--member", member, "--shards", shards, "--out", tmp_path / out]
+
+    return job

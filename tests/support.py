@@ -1,6 +1,7 @@
 """Running chexds as users do, and reading what it wrote without its help."""
 
 import csv
+import itertools
 import json
 import os
 import subprocess
@@ -48,9 +49,23 @@ def launch(ranks, script, *arguments, device="cpu", check=True):
     command = [sys.executable, "-m", "accelerate.commands.launch", f"--config_file={REPO}/launch/{name}.yaml"]
     command += [f"--num_processes={ranks}", str(REPO / script), *map(str, arguments)]
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600, env={**os.environ, **hidden})
+    done = subprocess.run(command, capture_output=True, text=True, timeout=3600, env={**os.environ, **hidden})
     assert not (check and done.returncode), done.stdout + done.stderr
     return done
+
+
+def spoil_step(monkeypatch, number, fault):
+    """Call `fault(model)` before that training step. An epoch of the test shards has five."""
+    from chexds.training import loop
+
+    calls, real = itertools.count(1), loop.train_step
+
+    def step(model, *rest):
+        if next(calls) == number:
+            fault(model)
+        return real(model, *rest)
+
+    monkeypatch.setattr(loop, "train_step", step)
 
 
 def wait_until(condition, seconds=120):

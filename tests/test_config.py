@@ -6,7 +6,7 @@ from support import REPO, TINY
 
 from chexds.errors import ChexdsError
 from chexds.experiment.config import config_values, find_member, load_config, parse_config
-from chexds.experiment.settings import Config, Data, Member
+from chexds.experiment.settings import Classical, Config, Data, Ensemble, Member
 
 
 def test_overrides_beat_yaml_and_members_beat_train(config):
@@ -34,6 +34,8 @@ def test_overrides_beat_yaml_and_members_beat_train(config):
         ("train.loss=focal", "bce or weighted_bce or asymmetric or weighted_asymmetric"),
         ("members.vit.size=64", "above data.size"),
         ("members.a/b.backbone=resnet18", "must start with a letter"),
+        ("train.lr=fast", "a number of at least 0 or auto"),
+        ("members.trees.source=resnt", 'listed before it. Did you mean "resnet"?'),
         ("train.epochs", "is not an override"),
         ("train.epochs.x=1", "no keys under it"),
         ("members.vit.lr=1 members.resnet.lr=1 train.lr=2", "would change nothing"),
@@ -61,5 +63,5 @@ def test_shipped_configs_load_by_name(name):
 
 def test_every_key_is_documented():
     page = (REPO / "docs/configuration.md").read_text()
-    keys = {field.name for section in (Config, Data, Member) for field in fields(section)}
+    keys = {field.name for section in (Classical, Config, Data, Ensemble, Member) for field in fields(section)}
     assert [key for key in keys if not re.search(rf"`(\w+\.)?{key}`", page)] == []

@@ -90,7 +90,9 @@ def test_a_checkpoint_continues_the_same_training(device, tmp_path):
     first, second = Bench(device), Bench(device)
     first.step()
     save_checkpoint(tmp_path / "checkpoint", first.model, first.optimizer, Progress(epoch=1))
-    assert load_checkpoint(tmp_path / "checkpoint", second.model, second.optimizer) == Progress(epoch=1)
+    progress, state = load_checkpoint(tmp_path / "checkpoint", second.model)
+    second.optimizer.state.update(state)
+    assert progress == Progress(epoch=1)
     first.step(1), second.step(1)
     tolerance = {"atol": 0, "rtol": 0} if device == "cpu" else {"atol": 1e-4, "rtol": 1e-3}
     torch.testing.assert_close(second.model.state_dict(), first.model.state_dict(), **tolerance)
@@ -125,6 +127,41 @@ def test_a_step_never_waits_for_the_gpu(device, resident, backbone):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("backbone", ["convnextv2_atto", "densenet121"])
+def test_checkpointing_stores_less_and_gives_the_same_gradients(device, backbone):
+    stored, gradients = {}, {}
+    for checkpointing in [False, True]:
+        bench, sizes = Bench(device, backbone, size=64, head="mlp", checkpointing=checkpointing), {}
+
+        def count_activations(tensor, sizes=sizes):
+            if not isinstance(tensor, torch.nn.Parameter):
+                sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()  # Layers share inputs.
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(count_activations, lambda tensor: tensor):
+            bench.step()
+        stored[checkpointing] = sum(sizes.values())
+        gradients[checkpointing] = torch.cat([p.grad.flatten() for p in bench.model.parameters() if p.requires_grad])
+    assert stored[True] < 0.6 * stored[False]
+    assert (gradients[True] - gradients[False]).norm() < (1e-5 if device == "cpu" else 1e-2) * gradients[False].norm()
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=GPU)])
+def test_the_largest_backbone_trains_at_the_papers_batch_in_16_gb(device):
+    """In float32, as on the paper's T4 cards, which have no bf16."""
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(min(1.0, 15e9 / torch.cuda.mem_get_info()[1]))
+    try:
+        bench = Bench(device, "convnextv2_large", size=224, head="mlp", checkpointing=True)
+        bench.images = Noise(32).images(torch.device(device))
+        bench.layout = Layout(32, pieces=32 // largest_that_fits(bench.model, 32))
+        assert bench.layout.smallest >= 8
+        assert all(bench.step(epoch).isfinite() for epoch in range(3))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,13 @@
 import numpy as np
 import pytest
+import xgboost
 from sklearn.metrics import roc_auc_score
 from support import chexds, contents, error_of, read_json, read_rows, read_scores, write_rows
 
+from chexds.data.labels import Labels
 from chexds.fusion.evolution import fit_weights
+from chexds.fusion.methods import fit, held_out
+from chexds.fusion.panel import Panel
 
 CLASSES = ["Mass", "Edema", "Hernia"]
 
@@ -17,11 +21,11 @@ def predictions(targets, noises, seed=0):
 def test_the_weights_are_as_good_as_the_best_of_a_fine_grid(seed):
     targets = np.random.default_rng(seed).random((300, 2)) < 0.3
     scores = predictions(targets, [0.8, 1.6], seed + 10)
-    fit = fit_weights(scores, targets, seed)
+    found = fit_weights(scores, targets, seed)
     grid = max(roc_auc_score(targets, share * scores[0] + (1 - share) * scores[1]) for share in np.linspace(0, 1, 101))
-    assert fit.converged and fit.generations > 3
-    assert fit.weights.sum() == pytest.approx(1) and fit.weights[0] > fit.weights[1] > 0
-    assert roc_auc_score(targets, np.tensordot(fit.weights, scores, 1)) > grid - 1e-4
+    assert found.converged and found.generations > 3
+    assert found.weights.sum() == pytest.approx(1) and found.weights[0] > found.weights[1] > 0
+    assert roc_auc_score(targets, np.tensordot(found.weights, scores, 1)) > grid - 1e-4
 
 
 def test_equal_members_get_equal_weights():
@@ -110,3 +114,34 @@ def test_files_that_do_not_line_up_are_refused(folder, name, change, message):
 
 def test_inputs_are_not_overwritten(folder):
     assert "Choose another --out" in error_of(*command("a"))
+
+
+def test_a_held_out_score_does_not_reward_learning_by_heart():
+    """Scores are noise, repeated within each patient: only a method that has seen a patient can rank their images."""
+    rng = np.random.default_rng(0)
+    scores, targets = rng.random((3, 200, 2)).repeat(3, axis=1), (rng.random((200, 2)) < 0.4).repeat(3, axis=0)
+    labels = Labels([f"{row}" for row in range(600)], [f"{row // 3}" for row in range(600)], CLASSES[:2], targets, {})
+    assert roc_auc_score(targets, fit("stacking", scores, targets, 0).predict(scores)) > 0.85
+    assert roc_auc_score(targets, held_out("stacking", Panel(labels, scores), 0)) < 0.58
+    seen = roc_auc_score(targets, fit("weighted", scores, targets, 0).predict(scores))
+    assert roc_auc_score(targets, held_out("weighted", Panel(labels, scores), 0)) < seen
+
+
+def test_the_best_method_is_chosen_by_held_out_scores_and_weighted_is_the_default(folder):
+    chexds(*command(), "--compare")
+    compared = read_json("out/metrics.json")
+    assert (compared["method"], list(compared["ensembles"])) == ("weighted", ["mean", "weighted", "stacking"])
+    chexds(*command(), "--method", "best")
+    held = {method: scores["val"]["mean_auroc"] for method, scores in compared["ensembles"].items()}
+    assert read_json("out/metrics.json")["method"] == max(held, key=held.get) != "stacking"
+
+
+def test_stacking_can_use_a_member_that_is_reliably_wrong(folder):
+    for path in folder.glob("[ab]/*.csv"):
+        edit(path, lambda rows: [{**row, **{name: 1 - float(row[name]) for name in CLASSES}} for row in rows])
+    chexds(*command(), "--method", "best")
+    metrics = read_json("out/metrics.json")
+    assert metrics["method"] == "stacking" and metrics["ensembles"]["stacking"]["test"]["mean_auroc"] > 0.7
+    stored = xgboost.Booster(model_file="out/stacking.ubj")
+    features = np.hstack([read_scores("a/test.csv"), read_scores("b/test.csv")])
+    np.testing.assert_allclose(stored.inplace_predict(features), read_scores("out/test.csv"))

@@ -41,6 +41,7 @@ def test_a_table_reads_the_same_however_it_was_saved(read, text):
     ("text", "message"),
     [
         (NIH + "a.png,Efusion|Mass,1\nb.png,Cough,2", r'(?s)row 2: finding "Efusion".*"Effusion"\?.*row 3.*"Cough"'),
+        ("Image Index,Finding Labels,Patient ID,Mass\na,Mass,1,1.0\nb,Edema,2,1.0", "read:\n  row 3: Mass contradicts"),
         (NIH + "a.png,,1", "row 2: no label"),
         (NIH + "a.png,Mass|No Finding,1", "row 2: .* both"),
         (CLEAN.replace("b.png,2,0", "b.png,2,2"), 'row 3: Mass is "2"'),

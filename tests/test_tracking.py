@@ -44,14 +44,14 @@ def server(folder, port):
 
 
 def test_a_run_has_comparable_children_and_no_patient_data(config, shards, tmp_path, capsys):
-    run = tmp_path / "my run 100%?"
-    chexds("run", config, "--shards", shards, "--out", run, "track=true")
-    chexds("track", run)  # must add nothing twice
+    chexds("run", config, "--shards", shards, "--out", tmp_path / "run", "track=true")
+    run = (tmp_path / "run").rename(tmp_path / "moved 100%?")
+    chexds("track", run)  # must follow the move, and add nothing twice
     *_, verb, flag, uri = shlex.split(capsys.readouterr().out.splitlines()[-1])
     assert (verb, flag) == ("ui", "--backend-store-uri") and (run / "mlflow.db").exists()
     client, runs = runs_in(uri)
     assert {entry.info.status for entry in runs.values()} == {"FINISHED"}
-    parent, metrics = runs.pop(run.name), read_json(run / "metrics.json")
+    parent, metrics = runs.pop("run"), read_json(run / "metrics.json")
     assert set(runs) == {"resnet", "vit", "ensemble"}
     for name, scores in {**metrics["members"], "ensemble": metrics["ensembles"]["weighted"]}.items():
         assert runs[name].data.tags["mlflow.parentRunId"] == parent.info.run_id

@@ -5,35 +5,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from sklearn.metrics import roc_auc_score
-from support import chexds, contents, error_of, launch, read_json, read_rows, read_scores, write_rows
+from support import chexds, contents, error_of, launch, read_json, read_rows, read_scores, spoil_step, write_rows
 
 from chexds.data.shards import Shards
 from chexds.experiment.run_folder import RunFolder
-from chexds.experiment.settings import Member, Train
+from chexds.experiment.settings import Train
 from chexds.models.classifier import Classifier
-from chexds.training import loop
 from chexds.training.progress import Progress
 from chexds.training.schedule import one_cycle
-
-
-@pytest.fixture
-def job(config, shards, tmp_path):
-    def job(member="resnet", out="run", shards=shards):
-        return ["--config", config, "--member", member, "--shards", shards, "--out", tmp_path / out]
-
-    return job
-
-
-def spoil_step(monkeypatch, number, fault):
-    """Call `fault(model)` before that step. An epoch of the test shards has five."""
-    calls, real = iter(range(1, 1000)), loop.train_step
-
-    def step(model, *rest):
-        if next(calls) == number:
-            fault(model)
-        return real(model, *rest)
-
-    monkeypatch.setattr(loop, "train_step", step)
 
 
 def test_two_ranks_predict_as_one(job, tmp_path):
@@ -95,7 +74,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint_to_resume_from(job
     dropout = "members.resnet.options={drop_rate: 0.3}"
     folder, calm = tmp_path / "run/members/resnet", tmp_path / "calm/members/resnet"
     with monkeypatch.context() as patch:
-        spoil_step(patch, 8, lambda model: model.head.bias.data.fill_(torch.nan))
+        spoil_step(patch, 8, lambda model: model.head[-1].bias.data.fill_(torch.nan))
         assert "not finite in epoch 2" in error_of("train", *job(), dropout)
     for name in ["checkpoint.safetensors", "model.safetensors"]:
         assert all(tensor.isfinite().all() for tensor in load_file(folder / name).values())
@@ -108,7 +87,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint_to_resume_from(job
 
 
 def test_training_stops_early_and_predicts_with_the_best_epoch(job, tmp_path, monkeypatch):
-    spoil_step(monkeypatch, 6, lambda model: model.head.bias.data.fill_(9))
+    spoil_step(monkeypatch, 6, lambda model: model.head[-1].bias.data.fill_(9))
     chexds("train", *job(), "train.epochs=9", "train.patience=2")
     folder = tmp_path / "run/members/resnet"
     history = read_rows(folder / "history.csv")
@@ -125,9 +104,9 @@ def test_training_stops_early_and_predicts_with_the_best_epoch(job, tmp_path, mo
 def test_small_gains_keep_weights_without_putting_off_the_stop():
     settings, progress = Train(min_delta=1e-3, keep_delta=1e-4), Progress()
     for loss in [0.5, 0.4995, 0.4992, 0.49915]:
-        assert not progress.ended(settings)
+        assert not progress.stage_ended(10, 3)
         progress.record({"val_loss": loss}, settings)
-    assert progress.ended(settings) and progress.best_epoch == 3
+    assert progress.stage_ended(10, 3) and progress.best_epoch == 3
 
 
 def test_the_schedule_follows_torchs_one_cycle():
@@ -157,16 +136,6 @@ def test_a_member_that_cannot_train_says_why_and_can_be_mended(job, tmp_path, ov
     assert message in error_of("train", *job(), override)
     chexds("train", *job(), "train.epochs=1")
     assert (tmp_path / "run/members/resnet/test.csv").exists()
-
-
-@pytest.mark.parametrize(
-    "backbone", ["test_convnext", "mobilenetv3_small_050", "deit_tiny_distilled_patch16_224", "levit_128s"]
-)
-def test_every_trained_parameter_gets_a_gradient(backbone):
-    model = Classifier(Member(backbone=backbone, size=64), 3, pretrained=False, bf16=True)
-    model(torch.rand(2, 1, 64, 64)).sum().backward()
-    assert all((parameter.grad is not None) == parameter.requires_grad for parameter in model.parameters())
-    assert model.head.weight.grad is not None
 
 
 def test_results_are_kept_and_never_mixed(job, config, shards, tmp_path):

@@ -13,7 +13,7 @@ from chexds.data.cores import core_count
 from chexds.data.shards import Shards
 from chexds.errors import ChexdsError
 from chexds.experiment.run_folder import RunData, RunFolder
-from chexds.experiment.settings import Config
+from chexds.experiment.settings import Config, Member
 from chexds.models.classifier import Classifier
 from chexds.training.ranks import Ranks
 from chexds.training.recipe import train_member
@@ -32,11 +32,11 @@ def train_members(
     if ranks and gpus and ranks > gpus:
         raise ChexdsError(f"--ranks is {ranks}, and this machine has {gpus} GPU(s).")
     for name in names:  # A wrong name or missing weights must not wait until the members before it have trained.
-        member = config.members[name]
-        Classifier(member, 1, pretrained=member.pretrained and not run.member(name).checkpoint.exists())
+        if isinstance(member := config.members[name], Member):
+            Classifier(member, 1, pretrained=not run.member(name).checkpoint.exists())
     for name in names:
         member = config.members[name]
-        count = ranks or max(1, min(gpus, member.batch_size, len(data.rows("train"))))
+        count = ranks or max(1, min(gpus, getattr(member, "batch_size", gpus), len(data.rows("train"))))
         if count == 1:  # in this process, which has paid for its imports already
             train_member(member, shards, data, run.member(name), Ranks(), changed)
             gc.collect()

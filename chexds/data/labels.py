@@ -96,6 +96,10 @@ def read_labels(path: Path, classes: Sequence[str] | None = None) -> Labels:
     if findings_column := find_name(columns, ["findinglabels"]):
         found = list(NIH_CLASSES)
         targets = _listed_findings(table, columns.pop(findings_column), faults)
+        for name, listed in zip(found, targets.T, strict=True):  # Prepared copies often add a column per class.
+            if column := find_name(columns, [plain(name)]):
+                differing = np.flatnonzero(_class_column(table, column, columns.pop(column), faults) != listed)
+                faults += [f"{table.at(row)}: {column} contradicts {findings_column}." for row in differing.tolist()]
     else:
         found = _class_columns(path, columns, classes)
         targets = np.stack([_class_column(table, name, columns.pop(name), faults) for name in found], axis=1)

@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -112,8 +113,9 @@ class _Source:
 
         digest = hashlib.sha256()
         faults = []
+        pause = 0.2 if sys.stderr.isatty() else 10  # seconds between redraws, each of which a log file keeps
         loaded = in_order(load, self.matches, self.workers)
-        bar = tqdm(loaded, "Sharding" if size else "Comparing", len(self.names), unit=" images", mininterval=0.5)
+        bar = tqdm(loaded, "Sharding" if size else "Comparing", len(self.names), unit=" images", mininterval=pause)
         for result, name in zip(bar, self.names, strict=True):
             if isinstance(result, str):
                 faults.append(f"{name}: {result}")

@@ -30,8 +30,8 @@ def split_name(split: str) -> str:
 
 def make_split(labels: Labels, split: str, seed: int, lists: Path) -> np.ndarray:
     """Each image's split, as (images,) of `train`, `val` and `test`. `lists` is where NIH's two lists are."""
-    if seed < 0:
-        raise ChexdsError(f"The split's seed must be 0 or more, not {seed}.")
+    if not 0 <= seed < 2**32:
+        raise ChexdsError(f"The split's seed must be from 0 to {2**32 - 1}, not {seed}.")
     if split == "random":
         parts = _draw(labels, {"train": 0.7, "test": 0.2, "val": 0.1}, seed)
     else:
@@ -58,6 +58,11 @@ def check_patients(patients: Sequence[str], parts: Sequence[str], source: str) -
     refuse(f"{source} has patients in more than one set. Move all of a patient's images into one", leaks)
 
 
+def make_folds(labels: Labels, count: int, seed: int) -> np.ndarray:
+    """Each image's fold, as (images,) of numbers from 0. Patients stay whole, and rare findings spread out."""
+    return _draw(labels, {str(fold): 1 / count for fold in range(count)}, seed).astype(int)
+
+
 def _draw(labels: Labels, shares: dict[str, float], seed: int) -> np.ndarray:
     """Deal patients out by their rarest class first, each to the split that is furthest below its share of that class.
 
@@ -71,7 +76,7 @@ def _draw(labels: Labels, shares: dict[str, float], seed: int) -> np.ndarray:
     has[patient_of[images], classes] = True
 
     # RandomState's stream is frozen, so a seed gives the same split under every NumPy release.
-    order = np.random.RandomState(seed % 2**32).permutation(len(has))
+    order = np.random.RandomState(seed).permutation(len(has))
     share = list(shares.values())
     place = np.full(len(has), -1)
     names = [*labels.classes, ""]

@@ -48,3 +48,10 @@ def summarise(classes: Sequence[str], targets: np.ndarray, scores: np.ndarray) -
 def _mean(values: list[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return sum(known) / len(known) if known else None
+
+
+def roc_curve(truth: np.ndarray, score: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """False and true positive rates at each distinct score, from (images,) each."""
+    _, level = np.unique(-score, return_inverse=True)
+    false, true = (np.r_[0, np.bincount(level, truth == value).cumsum()] for value in (0, 1))
+    return false / false[-1], true / true[-1]

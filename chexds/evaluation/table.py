@@ -1,17 +1,17 @@
-"""The table that ends a run."""
+"""The table that ends a run, for a terminal."""
 
 from typing import Any
 
 from chexds.data.labels import is_finding
 
-METHOD_TITLES = {"mean": "plain mean", "weighted": "weighted mean"}
+METHOD_TITLES = {"mean": "plain mean", "weighted": "weighted mean", "stacking": "stacking"}
+WIDTH = 120
 
 
 def results_table(results: dict[str, Any]) -> str:
     """Test AUROC per class for each member and ensemble, from the contents of metrics.json."""
     methods = [(METHOD_TITLES[method], scores) for method, scores in results["ensembles"].items()]
     titles, scores = zip(*results["members"].items(), *methods, strict=True)
-    images, positives = results["images"], results["positives"]
 
     def row(title: str, values: list[float | None], count: str = "") -> list[str]:
         return [title, count, *("n/a" if value is None else f"{value:.4f}" for value in values)]
@@ -20,31 +20,54 @@ def results_table(results: dict[str, Any]) -> str:
         count = sum(scores[0][split]["auroc"][name] is not None for name in classes)
         return row(f"{split} mean, {count} {noun}", [score[split][key] for score in scores])
 
-    classes = results["classes"]
+    classes, positives, weights = results["classes"], results["positives"]["test"], results["weights"]
     findings = list(filter(is_finding, classes))
-    body = [row(name, [s["test"]["auroc"][name] for s in scores], f"{positives['test'][name]:,}") for name in classes]
+    body = [row(name, [score["test"]["auroc"][name] for score in scores], f"{positives[name]:,}") for name in classes]
     foot = [mean("test", "mean_auroc", findings, "findings")]
     if findings != classes:
         foot.append(mean("test", "mean_auroc_with_no_finding", classes, "classes"))
     foot.append(mean("val", "mean_auroc", findings, "findings"))
-    foot.append(["weight", "", *(f"{weight:.3f}" for weight in results["weights"].values()), *[""] * len(methods)])
+    shares = [f"{weights[name]:.3f}" if name in weights else "left out" for name in results["members"]]
+    foot.append(["weight", "", *shares, *[""] * len(methods)])
 
-    lines = [f"AUROC on the {images['test']:,} test images of the split {results['split']}", ""]
-    lines += _aligned([["", "positives", *titles]], body, foot)
-    for split, consequence in [("test", "the test means"), ("val", "the validation mean and the fit of the weights")]:
-        if unscored := [name for name in classes if scores[0][split]["auroc"][name] is None]:
-            lines += [
-                "",
-                f"No AUROC for {', '.join(unscored)}: a single label value in {split}. Left out of {consequence}.",
-            ]
-    return "\n".join(lines)
+    title = f"AUROC on the {results['images']['test']:,} test images of the split {results['split']}"
+    return "\n\n".join([title, *_pages([["", "positives", *titles]], body, foot), "\n".join(_notes(results))])
 
 
-def _aligned(*blocks: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*(row for block in blocks for row in block), strict=True)]
-    lines = []
-    for block in blocks:
-        for title, *cells in block:
-            lines.append("  ".join([title.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip())
-        lines.append("-" * (sum(widths) + 2 * len(widths) - 2))
-    return lines[:-1]
+def _notes(results: dict[str, Any]) -> list[str]:
+    notes = [f"The ensemble that was written is the {METHOD_TITLES[results['method']]} one."]
+    if results["cross_validated"]:
+        notes.append("Each method's val mean comes from patients that it was not fitted on.")
+    else:
+        notes.append(
+            "The weights were fitted on val, which flatters their score there: `chexds ensemble --compare` does not."
+        )
+    if not results["search"]["converged"]:
+        notes.append(f"The search had not converged after {results['search']['generations']:,} generations.")
+    for split, consequence in [("test", "the test means"), ("val", "the val mean and the fit of the weights")]:
+        per_class = results["ensembles"]["mean"][split]["auroc"]
+        if unscored := [name for name, value in per_class.items() if value is None]:
+            notes.append(
+                f"No AUROC for {', '.join(unscored)}: a single label value in {split}. Left out of {consequence}."
+            )
+    return notes
+
+
+def _pages(*blocks: list[list[str]]) -> list[str]:
+    """The blocks as aligned text with rules between them, in as many tables as the columns need."""
+    widths = [max(map(len, column)) + 2 for column in zip(*(row for block in blocks for row in block), strict=True)]
+    pages = [[1]]
+    for column in range(2, len(widths)):
+        if widths[0] + sum(widths[other] for other in pages[-1]) + widths[column] > WIDTH:
+            pages.append([])
+        pages[-1].append(column)
+
+    def line(row: list[str], page: list[int]) -> str:
+        return (row[0].ljust(widths[0] - 2) + "".join(row[column].rjust(widths[column]) for column in page)).rstrip()
+
+    return [
+        f"\n{'-' * len(line(blocks[0][0], page))}\n".join(
+            "\n".join(line(row, page) for row in block) for block in blocks
+        )
+        for page in pages
+    ]

@@ -5,12 +5,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
+from types import UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import yaml
 
 from chexds.errors import ChexdsError, suggestion
-from chexds.experiment.settings import Between, Config, Data, Member, Train
+from chexds.experiment.settings import Between, Classical, Config, Data, Ensemble, Member, Train, member_kind
 
 Section = TypeVar("Section")
 RECORD = "record"
@@ -34,7 +35,7 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     config = parse_config(values)
     for key in (override.partition("=")[0] for override in overrides):
         section, _, name = key.partition(".")
-        if section == "train" and all(name in own for own in values["members"].values() if own):
+        if section == "train" and all(name in own for own in values["members"].values() if own and "source" not in own):
             raise ChexdsError(f"{key} would change nothing, as every member sets its own. Use members.NAME.{name}.")
     return config
 
@@ -51,22 +52,35 @@ def parse_config(values: dict[str, Any]) -> Config:
             raise ChexdsError(
                 f'The member name "{name}" must start with a letter and hold only letters, digits, _, + and -.'
             )
-        _check_keys(Member, own, f"members.{name}.")
-        if "backbone" not in own:
-            raise ChexdsError(f"members.{name} has no backbone.{suggestion(name, set(listed) - {name})}")
-        member = config.members[name] = parse(Member, {**_inherited(config), **own}, f"members.{name}.")
-        if member.size > config.data.size:
-            raise ChexdsError(f"members.{name}.size is {member.size}, above data.size. Raise data.size to match.")
+        config.members[name] = _parse_member(config, name, own, set(listed) - {name})
     return config
+
+
+def _parse_member(config: Config, name: str, own: Any, others: set[str]) -> Member | Classical:
+    kind, prefix = member_kind(own), f"members.{name}."
+    _check_keys(kind, own, prefix)
+    if kind is Member and "backbone" not in own:
+        raise ChexdsError(f"members.{name} has no backbone.{suggestion(name, map(str, others))}")
+    member: Member | Classical = parse(kind, {**_inherited(config, kind), **own}, prefix)
+    if isinstance(member, Classical):
+        if not isinstance(config.members.get(member.source), Member):
+            raise ChexdsError(
+                f'{prefix}source is "{member.source}", and must name a network that is listed before it.'
+                f"{suggestion(member.source, config.members)}"
+            )
+    elif member.size > config.data.size:
+        raise ChexdsError(f"{prefix}size is {member.size}, above data.size. Raise data.size to match.")
+    return member
 
 
 def config_values(config: Config) -> dict[str, Any]:
     """The inverse of `parse_config`: every default spelled out, and for each member what sets it apart."""
-    values, inherited = asdict(config), _inherited(config)
-    values["members"] = {
-        name: {key: value for key, value in member.items() if key not in inherited or inherited[key] != value}
-        for name, member in values["members"].items()
-    }
+    values = asdict(config)
+    for name, member in config.members.items():
+        inherited = _inherited(config, type(member))
+        values["members"][name] = {
+            key: value for key, value in asdict(member).items() if (key, value) not in inherited.items()
+        }
     return values
 
 
@@ -143,7 +157,9 @@ def _apply(values: dict[str, Any], override: str) -> None:
     values[last] = value
 
 
-def _inherited(config: Config) -> dict[str, Any]:
+def _inherited(config: Config, kind: type) -> dict[str, Any]:
+    if kind is Classical:
+        return {"seed": config.seed}
     return {**asdict(config.train), "seed": config.seed, "size": config.data.size}
 
 
@@ -154,7 +170,7 @@ def _check_keys(section: Any, values: Any, prefix: str) -> None:
     for key in map(str, values):
         if key not in names:
             # The right key is often spelled well and in the wrong section.
-            homes = {"train.": Train, "data.": Data, "": Config, "members.NAME.": Member}
+            homes = {"train.": Train, "data.": Data, "": Config, "ensemble.": Ensemble, "members.NAME.": Member}
             everywhere = {field.name: home for home, kind in reversed(homes.items()) for field in fields(kind)}
             homes_of = everywhere | dict.fromkeys(names, prefix)
             hint = suggestion(key, homes_of, spell=lambda name: homes_of[name] + name)  # noqa: B023
@@ -167,7 +183,7 @@ def _checked(kind: Any, value: Any, key: str) -> Any:
     if is_dataclass(kind) and isinstance(kind, type):
         return parse(kind, {} if value is None else value, key + ".")
     wanted = []
-    for option in get_args(kind) if get_origin(kind) is Union else [kind]:
+    for option in get_args(kind) if get_origin(kind) in {Union, UnionType} else [kind]:
         if option is type(None):
             if value is None:
                 return None

@@ -12,11 +12,11 @@ from typing import Any
 from chexds.data.tables import csv_text
 from chexds.errors import ChexdsError, listing
 from chexds.experiment.config import parse
-from chexds.experiment.settings import Member
-from chexds.storage import locked, read_json, write_json, write_text
+from chexds.experiment.settings import Classical, Member, member_kind
+from chexds.storage import checksum, locked, read_json, write_json, write_text
 
 FORMAT_VERSION = 1
-FREE_TO_CHANGE = {"micro_batch"}  # Like the number of ranks, it follows the hardware.
+FREE_TO_CHANGE = {"micro_batch", "checkpointing"}  # Like the number of ranks, they follow the hardware.
 
 
 class MemberFolder:
@@ -37,23 +37,37 @@ class MemberFolder:
     def note(self, **facts: Any) -> None:
         write_json(self._record, {"format_version": FORMAT_VERSION, **self.record(), **facts})
 
-    def settings(self) -> Member:
-        return parse(Member, self.record()["settings"], f"{self._record}: ")
+    def settings(self) -> Member | Classical:
+        values = self.record()["settings"]
+        return parse(member_kind(values), values, f"{self._record}: ")
+
+    def sibling(self, name: str) -> "MemberFolder":
+        return MemberFolder(self.path.with_name(name))
+
+    def range_tests(self) -> list[Path]:
+        return sorted(path for path in self.path.glob("range_test_*") if path.suffix in {".csv", ".png"})
 
     def history(self) -> list[dict[str, float]]:
-        """A row per finished epoch."""
+        """The numbers of each finished epoch."""
         lines = self._history.read_text("utf-8").splitlines() if self._history.exists() else []
-        return [{key: float(cell) for key, cell in row.items() if cell} for row in csv.DictReader(lines)]
+        return [
+            {key: float(cell) for key, cell in row.items() if cell and key != "stage"} for row in csv.DictReader(lines)
+        ]
 
     def write_history(self, rows: list[dict[str, Any]]) -> None:
         write_text(self._history, csv_text({key: [row[key] for row in rows] for key in rows[0]}))
 
     def finished(self) -> bool:
         outputs = [self.weights, self.predictions("val"), self.predictions("test")]
-        return self.record().get("state") == "finished" and all(path.exists() for path in outputs)
+        return self.record().get("state") == "finished" and self.has_results() and all(map(Path.exists, outputs))
 
     def has_results(self) -> bool:
-        return self._record.exists() and (self.checkpoint.exists() or self.weights.exists())
+        """Whether there is work here to keep. Trees fitted to a source that has since been retrained are none."""
+        record = self.record()
+        if not record or not any(map(Path.exists, [self.checkpoint, self.weights, self.predictions("test")])):
+            return False
+        source = record["settings"].get("source")
+        return source is None or self.sibling(source).record().get("id", record["origin"]) == record["origin"]
 
     def state(self) -> str:
         """`waiting`, `running`, `finished` or `failed`. One that was killed has failed, though it could not say so."""
@@ -65,21 +79,32 @@ class MemberFolder:
                 return "running"
         return self.record().get("state", "waiting")
 
-    def check(self, settings: Member) -> None:
+    def check(self, settings: Member | Classical) -> None:
         """Refuse to mix these settings with results that others gave."""
         if not self.has_results():
             return
-        old = asdict(self.settings())
+        old, new = asdict(self.settings()), asdict(settings)
+        if isinstance(old.get("pretrained"), str) and isinstance(new.get("pretrained"), str):
+            # A weights file is known by its bytes, and may move. One that is gone is no longer needed.
+            old["pretrained"] = self.record()["origin"]
+            new["pretrained"] = self._origin(settings) or old["pretrained"]
         changes = [
-            f"{key}: was {old[key]}, is {value}"
-            for key, value in asdict(settings).items()
-            if old[key] != value and key not in FREE_TO_CHANGE
+            f"{key}: was {old.get(key)}, is {value}"
+            for key, value in new.items()
+            if old.get(key) != value and key not in FREE_TO_CHANGE
         ]
         if changes:
             raise ChexdsError(
                 f"{self.path} was trained with other settings. Choose another --out or member name, "
                 f"or delete that folder:{listing(changes)}"
             )
+
+    def _origin(self, settings: Member | Classical) -> str | None:
+        """What a member starts from besides its settings: its source's attempt, or a weights file's checksum."""
+        if isinstance(settings, Classical):
+            return self.sibling(settings.source).record().get("id")
+        file = Path(settings.pretrained).expanduser() if isinstance(settings.pretrained, str) else None
+        return checksum(file) if file and file.is_file() else None
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -88,20 +113,16 @@ class MemberFolder:
             yield
 
     @contextmanager
-    def attempt(self, settings: Member, data: str) -> Iterator[None]:
+    def attempt(self, settings: Member | Classical, data: str) -> Iterator[None]:
         """Record an attempt at training, and how it ends. It continues the last one if that left a checkpoint."""
         if not (self.checkpoint.exists() and self._record.exists()):
             if self.has_results() and self.record()["state"] == "finished":
                 raise ChexdsError(f"{self.path} has finished and then lost files. Restore them, or delete that folder.")
-            for stale in [
-                self._record,
-                self._history,
-                self.checkpoint,
-                self.predictions("val"),
-                self.predictions("test"),
-            ]:
+            outputs = [self.checkpoint, self.weights, self.predictions("val"), self.predictions("test")]
+            for stale in [*outputs, *self.range_tests(), self._history, self._record]:
                 stale.unlink(missing_ok=True)
-            self.note(id=uuid.uuid4().hex, started=time.time(), settings=asdict(settings), data=data)
+            origin = self._origin(settings)
+            self.note(id=uuid.uuid4().hex, started=time.time(), settings=asdict(settings), data=data, origin=origin)
         self.note(state="running", error=None, ended=None)
         try:
             yield

@@ -1,12 +1,14 @@
 """Bringing MLflow up to date with a run folder. Repeating it adds nothing twice.
 
-Only settings, numbers and weights are sent. Predictions and error messages stay behind, since they name images.
+Only settings, numbers, plots and weights are sent. Predictions and error messages stay behind, since they name images.
 """
 
 import os
 import re
+import sqlite3
 import time
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -67,15 +69,16 @@ class _View:
             ],
         )
         if state == "finished":
-            summary = {"best_epoch": record["best_epoch"], "weight": weight, **_score_metrics(record["scores"])}
+            summary = {"best_epoch": record.get("best_epoch"), "weight": weight, **_score_metrics(record["scores"])}
             self._log_summary(entry, summary)
-        self._set_status(entry, STATUS[state], [folder.weights] if state == "finished" else [], record.get("ended"))
+        files = [folder.weights, *folder.range_tests()] if state == "finished" else []
+        self._set_status(entry, STATUS[state], files, record.get("ended"))
         return state
 
     def ensemble(self, results: dict[str, Any]) -> None:
-        id = fingerprint(results["attempts"], results["weights"])
+        id = fingerprint(results["attempts"], results["weights"], results["method"], list(results["ensembles"]))
         entry = self._child(id, "ensemble", self.run.metrics.stat().st_mtime, "ensemble")
-        self._log_params(entry, {"members": ", ".join(results["weights"]), **self.data})
+        self._log_params(entry, {"members": ", ".join(results["weights"]), "method": results["method"], **self.data})
         summary = {
             **_score_metrics(results["ensembles"][results["method"]]),
             **{f"weight/{name}": weight for name, weight in _metric_names(results["weights"]).items()},
@@ -87,7 +90,9 @@ class _View:
         }
         self._log_summary(entry, summary)
         self._log_summary(self.parent, {name: summary[name] for name in ["val_mean_auroc", "test_mean_auroc"]})
-        self._set_status(entry, "FINISHED", [self.run.ensemble / "weights.json", self.run.metrics])
+        files = [self.run.ensemble / "weights.json", self.run.metrics]
+        files += [*self.run.tables.glob("*.csv"), *self.run.figures.glob("*.png")]
+        self._set_status(entry, "FINISHED", files)
 
     def finish(self, status: str) -> None:
         for id, entry in self.known.items():
@@ -97,9 +102,11 @@ class _View:
         self._set_status(self.parent, status, [self.run.path / "config.yaml"])
 
     def _experiment(self, name: str) -> str:
-        if found := self.client.get_experiment_by_name(name):
-            return found.experiment_id
         artifacts = None if server_uri() else (self.run.path / "mlflow-artifacts").resolve().as_uri()
+        if found := self.client.get_experiment_by_name(name):
+            if artifacts and found.artifact_location != artifacts:
+                _relocate(self.run.path / "mlflow.db", found.artifact_location, artifacts)
+            return found.experiment_id
         # Without this tag, the UI opens on its pages for language models.
         return self.client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
 
@@ -140,6 +147,13 @@ class _View:
             self.client.update_run(entry.info.run_id, status)
         else:
             self.client.set_terminated(entry.info.run_id, status, int((ended or time.time()) * 1000))
+
+
+def _relocate(database: Path, old: str, new: str) -> None:
+    """Follow a run folder that was moved or copied. MLflow keeps absolute paths, and has no call to change them."""
+    with closing(sqlite3.connect(database)) as connection, connection:
+        connection.execute("UPDATE experiments SET artifact_location = replace(artifact_location, ?, ?)", (old, new))
+        connection.execute("UPDATE runs SET artifact_uri = replace(artifact_uri, ?, ?)", (old, new))
 
 
 def _score_metrics(scores: dict[str, Any]) -> dict[str, float | None]:

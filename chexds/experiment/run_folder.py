@@ -25,7 +25,7 @@ from chexds.experiment.settings import Config
 from chexds.storage import check_version, fingerprint, locked, read_json, write_text
 
 FORMAT_VERSION = 1
-LIBRARIES = {"torch", "timm", "accelerate", "numpy", "scipy", "pillow"}
+LIBRARIES = {"torch", "timm", "accelerate", "numpy", "scipy", "pillow", "scikit-learn", "xgboost", "xgboost-cpu"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class RunData:
     labels: Labels
     parts: np.ndarray
     split: str
+    split_seed: int
     fingerprint: str
 
     def rows(self, part: str) -> np.ndarray:
@@ -47,6 +48,7 @@ class RunFolder:
         self.shards = path / "shards"
         self.ensemble = path / "ensemble"
         self.metrics = path / "metrics.json"
+        self.tables, self.figures = path / "tables", path / "figures"
         self._config = path / "config.yaml"
         self._labels = path / "labels.csv"
 
@@ -69,7 +71,7 @@ class RunFolder:
     def data(self) -> RunData:
         record = self.record()
         labels, parts = read_index(self._labels, record["classes"])
-        return RunData(labels, parts, record["split"], record["data"])
+        return RunData(labels, parts, record["split"], self.config().data.split_seed, record["data"])
 
     def lock(self) -> AbstractContextManager[None]:
         return locked(self.path / ".lock")
@@ -93,18 +95,7 @@ class RunFolder:
                 raise ChexdsError(f"{self._labels} would be replaced by the run's own. Choose another --out.")
             old = self.record() if self._config.exists() else {}
             data = self._choose_data(config, shards, split, old)
-            begun = {
-                folder.name: folder for folder in self.members() if folder.has_results() or folder.state() == "running"
-            }
-            if any(folder.record()["data"] != data.fingerprint for folder in begun.values()):
-                what = "other shards" if old.get("shards") != shards.fingerprint else "another split or other classes"
-                raise ChexdsError(f"{self.path} holds members trained on {what}. Choose another --out.")
-            for name in names:
-                self.member(name).check(config.members[name])
-            # Overrides meant for one member must not rewrite what the others were trained with.
-            members = {name: begun[name].settings() if name in begun else own for name, own in config.members.items()}
-            size = max(config.data.size, *(member.size for member in members.values()))
-            resolved = replace(config, members=members, data=replace(config.data, size=size))
+            config = self._with_begun_members(config, names, data, shards.fingerprint == old.get("shards"))
             same = old.get("data") == data.fingerprint and self._labels.exists()
             record = {
                 "format_version": FORMAT_VERSION,
@@ -118,31 +109,46 @@ class RunFolder:
                 "classes": data.labels.classes,
                 "versions": versions(),
             }
-            if not same:
+            if not same:  # Old labels go before the new config comes, so the two never stand together.
                 self._labels.unlink(missing_ok=True)
-            write_text(
-                self._config,
-                yaml.safe_dump({**config_values(resolved), RECORD: record}, sort_keys=False, allow_unicode=True),
-            )
+            values = {**config_values(config), RECORD: record}
+            write_text(self._config, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
             if not same:
                 write_text(self._labels, index_text(data.labels, data.parts))
         return data
 
     def _choose_data(self, config: Config, shards: Shards, split: str | None, old: dict[str, Any]) -> RunData:
-        labels = shards.labels
-        continued = old.get("shards") == shards.fingerprint and self._labels.exists()
-        seed_before = self.config().data.split_seed if continued else shards.manifest["split"]["seed"]
+        labels, seed = shards.labels, config.data.split_seed
         if split is not None:
-            parts, name = make_split(labels, split, config.data.split_seed, shards.folder), split_name(split)
-        elif config.data.split_seed not in {0, seed_before}:
-            raise ChexdsError("data.split_seed changes nothing unless the run splits anew. Add --split.")
-        elif continued:
-            parts, name = self.data().parts, old["split"]
+            parts, name = make_split(labels, split, seed, shards.folder), split_name(split)
+        elif old.get("shards") == shards.fingerprint and self._labels.exists():
+            own = self.data()
+            parts, name, seed = own.parts, own.split, own.split_seed
         else:
-            parts, name = shards.parts, shards.manifest["split"]["name"]
+            parts, name, seed = shards.parts, shards.manifest["split"]["name"], shards.manifest["split"]["seed"]
+        if config.data.split_seed not in {0, seed}:
+            raise ChexdsError("data.split_seed changes nothing unless the run splits anew. Add --split.")
         if not config.data.no_finding:
-            labels = labels.with_classes(list(filter(is_finding, labels.classes)), "data.no_finding")
-        return RunData(labels, parts, name, fingerprint(shards.fingerprint, labels.classes, parts.tolist()))
+            if not (findings := list(filter(is_finding, labels.classes))):
+                raise ChexdsError("data.no_finding=false leaves no class to predict.")
+            labels = labels.with_classes(findings, "data.no_finding")
+        return RunData(labels, parts, name, seed, fingerprint(shards.fingerprint, labels.classes, parts.tolist()))
+
+    def _with_begun_members(self, config: Config, names: Sequence[str], data: RunData, same_shards: bool) -> Config:
+        """Check `config` against the work that is here, and return it as it describes that work."""
+        begun = {
+            folder.name: folder for folder in self.members() if folder.has_results() or folder.state() == "running"
+        }
+        if any(folder.record()["data"] != data.fingerprint for folder in begun.values()):
+            what = "another split or other classes" if same_shards else "other shards"
+            raise ChexdsError(f"{self.path} holds members trained on {what}. Choose another --out.")
+        for name in names:
+            self.member(name).check(config.members[name])
+        # Overrides meant for one member must not rewrite what the others were trained with.
+        others = {name: begun[name].settings() for name in config.members if name in begun and name not in names}
+        size = max(config.data.size, *(getattr(member, "size", 0) for member in others.values()), 0)
+        own = replace(config.data, size=size, split_seed=data.split_seed)
+        return replace(config, members={**config.members, **others}, data=own)
 
 
 def versions() -> dict[str, str]:

@@ -12,6 +12,7 @@ class Between:
 
 
 Count = Annotated[int, Between(1)]
+OptionalCount = Annotated[int, Between(0)]
 Seed = Annotated[int, Between(0, 2**32 - 1)]
 Amount = Annotated[float, Between(0)]
 Share = Annotated[float, Between(0, 1)]
@@ -29,16 +30,31 @@ class Data:
 
 @dataclass(frozen=True)
 class Train:
+    head_epochs: OptionalCount = 0
+    """A first stage that trains only the head and the batch-norm layers."""
     epochs: Count = 10
+    """The main stage, which trains everything."""
+    final_epochs: OptionalCount = 0
+    """A last stage, which starts from the best weights so far."""
+
     batch_size: Count = 64
     """Images per optimizer step, over all ranks."""
     micro_batch: Count | None = None
     """The most images that a rank holds at once. By default, as many as fit on its GPU."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """Of the backbone. `auto` is bf16 where the hardware has it."""
+    checkpointing: bool = False
+    """Recompute activations in the backward pass, to hold more images at once."""
 
-    lr: Amount = 3e-4
-    """The peak of the one-cycle schedule."""
+    head: Literal["linear", "mlp"] = "linear"
+    """`mlp` is SynthEnsemble's head of 512 features."""
+    normalize: Literal["backbone", "imagenet"] = "backbone"
+    """Whose mean and deviation scale the pixels."""
+
+    lr: Amount | Literal["auto"] = 3e-4
+    """The peak of each stage's cycle. `auto` finds it by the range test."""
+    first_layer_lr: Share = 1.0
+    """The rate of the earliest layers, as a share of the head's."""
     warmup: Share = 0.3
     """The share of the cycle in which the rate rises."""
     weight_decay: Amount = 0.01
@@ -55,7 +71,7 @@ class Train:
     degrees: Annotated[float, Between(0, 180)] = 10.0
 
     patience: Count = 3
-    """Stop after this many epochs in which validation loss has not fallen by `min_delta`."""
+    """End a stage after this many epochs in which validation loss has not fallen by `min_delta`."""
     min_delta: Amount = 1e-4
     keep_delta: Amount = 1e-4
     """Weights become the best when validation loss falls by this much."""
@@ -69,9 +85,36 @@ class Member(Train):
     """A timm model's name."""
     options: dict = field(default_factory=dict)
     """Further arguments of `timm.create_model`."""
-    pretrained: bool = True
+    pretrained: bool | str = True
+    """Start from timm's weights, from random ones, or from a file."""
     seed: Seed = 0
     size: Count = 224
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classical:
+    """A member that fits trees to another member's features."""
+
+    source: str
+    model: Literal["xgboost", "forest"] = "xgboost"
+    features: Literal["head", "pooled"] = "head"
+    """What the head's last layer sees, or what its first does."""
+    trees: Count = 200
+    seed: Seed = 0
+
+
+def member_kind(values: object) -> type[Member] | type[Classical]:
+    return Classical if isinstance(values, dict) and "source" in values else Member
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    method: Literal["weighted", "mean", "stacking", "best"] = "weighted"
+    """`best` chooses among the others by cross-validation."""
+    compare: bool = False
+    """Fit all three methods, and give each a validation score from patients that it was not fitted on."""
+    classical: bool = True
+    """Give classical members a place in the ensemble."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +124,9 @@ class Config:
     seed: Seed = 0
     track: bool = True
     """Log to MLflow while the run goes on."""
+    paper: Literal["chexds", "synthensemble"] | None = None
+    """Whose published figures the tables show beside the run's."""
     data: Data = Data()
     train: Train = Train()
-    members: dict[str, Member] = field(default_factory=dict)
+    ensemble: Ensemble = Ensemble()
+    members: dict[str, Member | Classical] = field(default_factory=dict)

@@ -1,8 +1,9 @@
 """Fitting an ensemble on validation predictions, then scoring it on test predictions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,21 +12,37 @@ from chexds.data.predictions import Predictions, write_predictions
 from chexds.data.splits import check_patients
 from chexds.errors import ChexdsError, refuse
 from chexds.evaluation.metrics import summarise
+from chexds.evaluation.report import write_report
 from chexds.experiment.config import find_member
 from chexds.experiment.run_folder import FORMAT_VERSION, RunFolder
-from chexds.fusion.evolution import fit_weights, weighted_mean
+from chexds.experiment.settings import Ensemble, Member
+from chexds.fusion.evolution import Weights
+from chexds.fusion.methods import METHODS, Stack, fit, held_out
 from chexds.fusion.panel import Panel, name_members, read_panels
-from chexds.storage import write_json
+from chexds.storage import replacing, write_json
 
 SCORED = ("val", "test")
 
 
-def ensemble_run(run: RunFolder, names: Sequence[str] | None = None) -> dict[str, Any]:
-    """Ensemble these members of a run, or all of them, and return what metrics.json then holds."""
+class Fusion(NamedTuple):
+    fitted: Weights | Stack
+    scores: dict[str, np.ndarray]
+    """Its predictions for each split."""
+
+
+def ensemble_run(
+    run: RunFolder, names: Sequence[str] | None = None, settings: Ensemble | None = None
+) -> dict[str, Any]:
+    """Ensemble these members of a run, or those that its config names. Return what metrics.json then holds.
+
+    Every finished member is reported, whether or not it is in the ensemble.
+    """
     config, data = run.config(), run.data()
-    chosen = {find_member(config, name) for name in names or config.members}
-    folders = [run.member(name) for name in config.members if name in chosen]
-    unfinished = [folder.name for folder in folders if not folder.finished()]
+    settings = settings or config.ensemble
+    usual = [name for name, member in config.members.items() if settings.classical or isinstance(member, Member)]
+    chosen = {find_member(config, name) for name in names or usual}
+    folders = [folder for folder in map(run.member, config.members) if folder.finished()]
+    unfinished = sorted(chosen - {folder.name for folder in folders})
     refuse("These members have not finished. Train them, or name the others with --members", unfinished)
     foreign = [folder.name for folder in folders if folder.record()["data"] != data.fingerprint]
     refuse(f"These members were trained on other data than {run.path} has", foreign)
@@ -34,12 +51,17 @@ def ensemble_run(run: RunFolder, names: Sequence[str] | None = None) -> dict[str
         odd = set(panel.labels.images) ^ {data.labels.images[row] for row in data.rows(split)}
         refuse(f"{folders[0].predictions(split)} and the run's {split} set differ in these images", sorted(odd))
     attempts = {folder.name: folder.record()["id"] for folder in folders}
-    with run.lock():
-        about = {"split": data.split, "attempts": attempts}
-        return _ensemble(list(attempts), panels, config.seed, about, run.ensemble, run.metrics)
+    results, fusion = _fuse(list(attempts), chosen, panels, settings, config.seed)
+    results |= {"split": data.split, "attempts": attempts}
+    with run.lock(), _publishing(results, run.metrics):
+        _write(results, fusion, panels, run.ensemble)
+        write_report(run, results)
+    return results
 
 
-def ensemble_files(label_file: Path, val: Sequence[Path], test: Sequence[Path], out: Path, seed: int) -> dict[str, Any]:
+def ensemble_files(
+    label_file: Path, val: Sequence[Path], test: Sequence[Path], out: Path, settings: Ensemble
+) -> dict[str, Any]:
     """Ensemble anyone's prediction files into `out`, and return what metrics.json then holds."""
     members = name_members(val, test)
     outputs = {(out / f"{split}.csv").resolve() for split in SCORED}
@@ -51,47 +73,76 @@ def ensemble_files(label_file: Path, val: Sequence[Path], test: Sequence[Path], 
     patients = [patient for panel in panels.values() for patient in panel.labels.patients]
     parts = [split for split, panel in panels.items() for _ in panel.labels.patients]
     check_patients(patients, parts, "The split of --val and --test")
-    return _ensemble(list(members), panels, seed, {"split": "given by the files"}, out, out / "metrics.json")
+    results, fusion = _fuse(list(members), set(members), panels, settings, seed=0)
+    results["split"] = "given by the files"
+    with _publishing(results, out / "metrics.json"):
+        _write(results, fusion, panels, out)
+    return results
 
 
-def _ensemble(
-    names: list[str], panels: Mapping[str, Panel], seed: int, about: dict[str, Any], out: Path, metrics: Path
-) -> dict[str, Any]:
-    fit = fit_weights(panels["val"].scores, panels["val"].labels.targets, seed)
-    weights = dict(zip(names, fit.weights.tolist(), strict=True))
-    methods = {"mean": np.full(len(names), 1 / len(names)), "weighted": fit.weights}
-    combined = {
-        method: {split: weighted_mean(mix, panel.scores) for split, panel in panels.items()}
-        for method, mix in methods.items()
-    }
+def _fuse(
+    names: list[str], chosen: set[str], panels: Mapping[str, Panel], settings: Ensemble, seed: int
+) -> tuple[dict[str, Any], Fusion]:
+    """The results of all members and methods, and the ensemble to write. Nothing fitted or chosen sees `test`."""
+    used = [number for number, name in enumerate(names) if name in chosen]
     labels = {split: panel.labels for split, panel in panels.items()}
-    classes = labels["val"].classes
-    search = {"generations": fit.generations, "converged": fit.converged, "seed": seed}
+    val, classes = Panel(labels["val"], panels["val"].scores[used]), labels["val"].classes
+    compare = settings.compare or settings.method in {"stacking", "best"}
+    fusions, ensembles = {}, {}
+    for method in METHODS if compare else ["mean", "weighted"]:
+        fitted = fit(method, val.scores, val.labels.targets, seed)
+        scores = {
+            "val": held_out(method, val, seed) if compare else fitted.predict(val.scores),
+            "test": fitted.predict(panels["test"].scores[used]),
+        }
+        ensembles[method] = _scored(labels, scores)
+        # Trees learn their rows by heart, so their val.csv holds the held-out predictions.
+        fusions[method] = Fusion(
+            fitted, scores if method == "stacking" else {**scores, "val": fitted.predict(val.scores)}
+        )
+    method = settings.method
+    if method == "best":
+        method = max(["weighted", "mean", "stacking"], key=lambda name: ensembles[name]["val"]["mean_auroc"] or 0)
+    mix = fusions["weighted" if method == "stacking" else method].fitted
+    assert isinstance(mix, Weights)
     results = {
         "format_version": FORMAT_VERSION,
-        **about,
         "classes": classes,
         "images": {split: len(own.images) for split, own in labels.items()},
         "positives": {
             split: dict(zip(classes, own.targets.sum(0).tolist(), strict=True)) for split, own in labels.items()
         },
-        "method": "weighted",
-        "weights": weights,
-        "search": search,
+        "method": method,
+        "cross_validated": compare,
+        "weights": {names[number]: weight for number, weight in zip(used, mix.weights.tolist(), strict=True)},
+        "search": {"generations": mix.generations, "converged": mix.converged, "seed": seed},
         "members": {
             name: _scored(labels, {split: panel.scores[number] for split, panel in panels.items()})
             for number, name in enumerate(names)
         },
-        "ensembles": {method: _scored(labels, scores) for method, scores in combined.items()},
+        "ensembles": ensembles,
     }
+    return results, fusions[method]
 
-    out.mkdir(parents=True, exist_ok=True)
-    metrics.unlink(missing_ok=True)  # It comes back last, so it never describes half of another ensemble.
-    write_json(out / "weights.json", {"format_version": FORMAT_VERSION, "weights": weights, **search})
-    for split, scores in combined["weighted"].items():
-        write_predictions(out / f"{split}.csv", Predictions(labels[split].images, classes, scores))
+
+@contextmanager
+def _publishing(results: dict[str, Any], metrics: Path) -> Iterator[None]:
+    """metrics.json goes first and comes back last, so it never describes half of another ensemble."""
+    metrics.unlink(missing_ok=True)
+    yield
     write_json(metrics, results)
-    return results
+
+
+def _write(results: dict[str, Any], fusion: Fusion, panels: Mapping[str, Panel], out: Path) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    write_json(out / "weights.json", {key: results[key] for key in ["format_version", "method", "weights", "search"]})
+    if isinstance(fusion.fitted, Stack):
+        with replacing(out / "stacking.ubj") as draft:
+            draft.write_bytes(fusion.fitted.trees.arrays["booster"].tobytes())
+    else:
+        (out / "stacking.ubj").unlink(missing_ok=True)
+    for split, scores in fusion.scores.items():
+        write_predictions(out / f"{split}.csv", Predictions(panels[split].labels.images, results["classes"], scores))
 
 
 def _scored(labels: Mapping[str, Labels], scores: Mapping[str, np.ndarray]) -> dict[str, Any]:

@@ -16,11 +16,14 @@ MAX_GENERATIONS = 2000
 
 
 @dataclass(frozen=True)
-class Fit:
+class Weights:
     weights: np.ndarray
     """(members,), each in [0, 1], summing to 1."""
-    generations: int
-    converged: bool
+    generations: int = 0
+    converged: bool = True
+
+    def predict(self, scores: np.ndarray) -> np.ndarray:
+        return weighted_mean(self.weights, scores)
 
 
 def weighted_mean(weights: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -31,11 +34,11 @@ def weighted_mean(weights: np.ndarray, scores: np.ndarray) -> np.ndarray:
     return (weights[:, None, None] * scores).sum(axis=0).clip(0, 1)
 
 
-def fit_weights(scores: np.ndarray, targets: np.ndarray, seed: int) -> Fit:
+def fit_weights(scores: np.ndarray, targets: np.ndarray, seed: int) -> Weights:
     """Maximise the mean AUROC of the weighted mean. scores (members, images, classes), targets (images, classes)."""
     members = len(scores)
     if members == 1:
-        return Fit(np.ones(1), 0, True)
+        return Weights(np.ones(1))
     usable = scorable(targets)
     if not usable.any():
         raise ChexdsError("No class has both label values among the validation images, so no weights can be fitted.")
@@ -75,7 +78,7 @@ def fit_weights(scores: np.ndarray, targets: np.ndarray, seed: int) -> Fit:
     # Judged at full precision, the search must beat the simple choices to replace them.
     finalists = [*simple, _normalised(found.x[None])[0]]
     best = max(finalists, key=lambda weights: sum(filter(None, auroc(targets, weighted_mean(weights, scores)))))
-    return Fit(best, found.nit, bool(found.success))
+    return Weights(best, found.nit, bool(found.success))
 
 
 def _normalised(population: np.ndarray) -> np.ndarray:

@@ -1,12 +1,17 @@
 """A backbone with a head, from grey pixels to logits."""
 
 import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from chexds.errors import ChexdsError
 from chexds.experiment.settings import Member
-from chexds.models.backbones import create_backbone
+from chexds.models.backbones import create_backbone, first_line
+from chexds.models.heads import concat_pool, create_head
+
+IMAGENET = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
 
 
 class Classifier(nn.Module):
@@ -14,14 +19,22 @@ class Classifier(nn.Module):
     std: Tensor
 
     def __init__(self, member: Member, classes: int, *, pretrained: bool, bf16: bool = False) -> None:
+        """With `pretrained` false, the member's starting weights are not loaded."""
         super().__init__()
-        self.size, self.bf16 = member.size, False
+        self.size, self.bf16, self.own_pooling = member.size, False, member.head == "mlp"
         self.backbone = create_backbone(member, pretrained)
-        # Saved with the weights, so that prediction scales pixels as training did.
-        for name in ("mean", "std"):
-            self.register_buffer(name, 255 * torch.tensor(self.backbone.pretrained_cfg[name]).view(1, -1, 1, 1))
-        self.head = nn.Linear(self._probe(member), classes)
+        scaling = IMAGENET if member.normalize == "imagenet" else self.backbone.pretrained_cfg
+        for name in ("mean", "std"):  # saved with the weights, so that prediction scales pixels as training did
+            self.register_buffer(name, 255 * torch.tensor(scaling[name]).view(1, -1, 1, 1))
+        width, self._unused = self._probe(member)
+        self.head = create_head(member.head, width, classes)
         self.bf16 = bf16
+        self.thaw(backbone=True)
+        if member.checkpointing:
+            try:
+                self.backbone.set_grad_checkpointing()
+            except (AssertionError, AttributeError) as error:
+                raise ChexdsError(f"timm cannot checkpoint {member.backbone}. Use micro_batch instead.") from error
 
     def forward(self, images: Tensor) -> Tensor:
         """images (batch, 1, side, side), from 0 to 255, give float32 logits (batch, classes)."""
@@ -37,19 +50,44 @@ class Classifier(nn.Module):
         with torch.autocast("cuda" if images.is_cuda else "cpu", torch.bfloat16, enabled=self.bf16):
             features = self.backbone.forward_features(images)
         features = features.float() if isinstance(features, Tensor) else type(features)(f.float() for f in features)
+        if self.own_pooling:
+            return concat_pool(features, getattr(self.backbone, "output_fmt", None) == "NHWC")
         return self.backbone.forward_head(features)
 
-    def _probe(self, member: Member) -> int:
-        """Try the backbone once. Return its width, and freeze what it does not use, since DDP would wait for that."""
+    def thaw(self, backbone: bool) -> None:
+        """Choose what trains: the head and batch norm always, and the rest of the backbone if asked."""
+        for name, parameter in self.backbone.named_parameters():
+            is_norm = isinstance(self.backbone.get_submodule(name.rpartition(".")[0]), _BatchNorm)
+            parameter.requires_grad_((backbone or is_norm) and name not in self._unused)
+
+    def parameter_count(self) -> int:
+        used = [parameter for name, parameter in self.backbone.named_parameters() if name not in self._unused]
+        return sum(parameter.numel() for parameter in [*used, *self.head.parameters()])
+
+    def _probe(self, member: Member) -> tuple[int, set[str]]:
+        """Try the backbone once. Return its width, and the parameters that it skips, for which DDP would wait."""
         self.eval()
         try:
             pooled = self.pooled(torch.zeros(1, 1, self.size, self.size))
             pooled.sum().backward()
-        except (RuntimeError, AssertionError, ValueError) as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise ChexdsError(f"{member.backbone} cannot take {self.size} px images: {reason}") from error
-        for parameter in self.parameters():
-            parameter.requires_grad_(parameter.grad is not None)
+        except (RuntimeError, AssertionError, ValueError, AttributeError) as error:
+            with_head = " with the mlp head" if self.own_pooling else ""
+            raise ChexdsError(
+                f"{member.backbone} cannot take {self.size} px images{with_head}: {first_line(error)}."
+            ) from error
+        unused = {name for name, parameter in self.backbone.named_parameters() if parameter.grad is None}
         self.zero_grad()
         self.train()
-        return pooled.shape[1]
+        return pooled.shape[1], unused
+
+
+class Features(nn.Module):
+    """A classifier that stops at its `pooled` features, or at those that the last layer of its `head` sees."""
+
+    def __init__(self, model: Classifier, kind: str) -> None:
+        super().__init__()
+        self.model = model
+        self.layers = model.head[:-1] if kind == "head" else nn.Identity()
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers(self.model.pooled(images))

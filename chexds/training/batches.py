@@ -90,6 +90,11 @@ class Layout:
         return np.array_split(batch, self.ranks * self.pieces)[self.rank :: self.ranks]
 
 
+def seed_dropout(member: Member, epoch: int, layout: Layout) -> None:
+    """Make torch's random numbers depend on nothing that came before, so a resumed run repeats an undisturbed one."""
+    torch.manual_seed(np.random.SeedSequence([member.seed, epoch, layout.rank]).generate_state(1)[0])
+
+
 def epoch_steps(images: Images, member: Member, epoch: int, layout: Layout) -> Iterator[list[Piece]]:
     """This rank's pieces for each step. Order and augmentation depend on (seed, epoch, image), and not on the layout.
 

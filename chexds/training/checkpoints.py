@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from chexds.models.weights import load_tensors, save_tensors
 from chexds.training.progress import Progress
 
+OptimizerState = dict[Tensor, dict[str, Tensor]]
+
 
 def save_checkpoint(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, progress: Progress) -> None:
     tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
@@ -18,7 +20,8 @@ def save_checkpoint(path: Path, model: nn.Module, optimizer: torch.optim.Optimiz
     save_tensors(path, tensors, {"progress": asdict(progress)})
 
 
-def load_checkpoint(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> Progress:
+def load_checkpoint(path: Path, model: nn.Module) -> tuple[Progress, OptimizerState]:
+    """Load the model's weights. The state that is returned goes into `optimizer.state`."""
     tensors, description = load_tensors(path)
     kinds: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
@@ -26,10 +29,11 @@ def load_checkpoint(path: Path, model: nn.Module, optimizer: torch.optim.Optimiz
         kinds[kind][name] = tensor
     model.load_state_dict(kinds.pop("model"))
     parameters = dict(model.named_parameters())
+    state: OptimizerState = {}
     for kind, saved in kinds.items():
         for name, tensor in saved.items():
             parameter = parameters[name]
             # The fused optimizer walks memory in order, so a moment must be laid out as its parameter is.
             home = torch.empty((), device=parameter.device) if kind == "step" else torch.empty_like(parameter)
-            optimizer.state[parameter][kind] = home.copy_(tensor)
-    return Progress(**description["progress"])
+            state.setdefault(parameter, {})[kind] = home.copy_(tensor)
+    return Progress(**description["progress"]), state

@@ -45,7 +45,9 @@ def largest_that_fits(model: Classifier, wanted: int) -> int:
     count = wanted
     while not _fits(model, count):
         if count == 1:
-            raise ChexdsError("One image does not fit in this GPU's memory. Use a smaller backbone or data.size.")
+            raise ChexdsError(
+                "One image does not fit in this GPU's memory. Set train.checkpointing=true, or lower data.size."
+            )
         count = -(-count // 2)
     for buffer, before in zip(model.buffers(), statistics, strict=True):
         buffer.copy_(before)

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.utils import broadcast_object_list, gather_object
 from torch import nn
 
@@ -20,7 +21,11 @@ class Ranks:
             # Without this, processes on a machine with no GPU each train alone, as rank 0 of 1.
             cpu=not torch.cuda.is_available(),
             mixed_precision="no",  # Accelerate would autocast the head too. The classifier casts its backbone.
-            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
+            kwargs_handlers=[
+                DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True),
+                # Rank 0 checksums the shards while the others wait, and on shared storage that outlasts the default.
+                InitProcessGroupKwargs(backend=None, timeout=timedelta(hours=1)),
+            ],
         )
         self.device: torch.device = self.accelerator.device
         self.rank: int = self.accelerator.process_index
@@ -33,7 +38,9 @@ class Ranks:
             )
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        """The model as one whose gradients are averaged over ranks."""
+        """The model as one whose gradients are averaged over ranks. Wrap it again after thawing parameters."""
+        if self.count > 1:
+            self.accelerator.free_memory()  # lets go of the wrapper before
         return self.accelerator.prepare_model(model)
 
     def gather(self, value: Value) -> list[Value]:
@@ -62,5 +69,7 @@ class Ranks:
                     torch.distributed.broadcast(buffer, src=0)
 
     def leave(self) -> None:
-        self.accelerator.wait_for_everyone()
-        self.accelerator.end_training()
+        """End the group. Each rank then goes on alone, so none times out waiting for rank 0."""
+        if torch.distributed.is_initialized():
+            self.accelerator.wait_for_everyone()
+            self.accelerator.end_training()

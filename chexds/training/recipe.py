@@ -12,10 +12,12 @@ from chexds.data.splits import SPLITS
 from chexds.evaluation.metrics import summarise
 from chexds.experiment.member_folder import MemberFolder
 from chexds.experiment.run_folder import RunData, versions
-from chexds.experiment.settings import Member
+from chexds.experiment.settings import Classical, Member
+from chexds.models.backbones import imagenet_parameters
 from chexds.models.classifier import Classifier
 from chexds.training import hardware
 from chexds.training.batches import Images
+from chexds.training.features import train_classical
 from chexds.training.loop import Loop
 from chexds.training.placement import place
 from chexds.training.ranks import Ranks
@@ -23,7 +25,12 @@ from chexds.training.scoring import probabilities
 
 
 def train_member(
-    member: Member, shards: Shards, data: RunData, folder: MemberFolder, ranks: Ranks, changed: Callable[[], None]
+    member: Member | Classical,
+    shards: Shards,
+    data: RunData,
+    folder: MemberFolder,
+    ranks: Ranks,
+    changed: Callable[[], None],
 ) -> None:
     """Call this on every rank. Only rank 0 writes, and it calls `changed` when the folder has news."""
     changed = changed if ranks.is_main else lambda: None
@@ -40,51 +47,57 @@ def train_member(
             return True
 
         if ranks.on_main(claim):
-            _train(member, shards, data, folder, ranks, changed)
+            hardware.tune(ranks.device)
+            targets = data.labels.targets
+            images = {
+                split: Images(shards, data.rows(split), targets[data.rows(split)], ranks.device) for split in SPLITS
+            }
+            if isinstance(member, Classical):
+                scores = train_classical(member, images, folder, ranks)
+            else:
+                scores = _train_network(member, images, data.labels.classes, folder, ranks, changed)
+            if ranks.is_main:
+                _report(scores, data, folder)
     changed()
 
 
-def _train(
-    member: Member, shards: Shards, data: RunData, folder: MemberFolder, ranks: Ranks, changed: Callable[[], None]
-) -> None:
-    hardware.tune(ranks.device)
-    images = {
-        split: Images(shards, data.rows(split), data.labels.targets[data.rows(split)], ranks.device) for split in SPLITS
-    }
+def _train_network(
+    member: Member,
+    images: dict[str, Images],
+    classes: list[str],
+    folder: MemberFolder,
+    ranks: Ranks,
+    changed: Callable[[], None],
+) -> dict[str, np.ndarray]:
+    """Return the best weights' probabilities for `val` and `test`."""
     images["train"].keep_on_device()
-
     resume = ranks.on_main(folder.checkpoint.exists)
     torch.manual_seed(member.seed)
     bf16 = hardware.uses_bf16(member.precision, ranks.device)
-    model = Classifier(member, len(data.labels.classes), pretrained=member.pretrained and not resume, bf16=bf16)
+    model = Classifier(member, len(classes), pretrained=not resume, bf16=bf16)
     model, layout = place(model, member, len(images["train"]), ranks)
-    setup = {
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "device": hardware.device_name(ranks.device),
-        "ranks": ranks.count,
-        "accumulation": layout.pieces,
-        "bf16": bf16,
-    }
     if ranks.is_main:
-        folder.note(setup=setup, versions=versions())
+        parameters, device = model.parameter_count(), hardware.device_name(ranks.device)
+        sizes = {"parameters": parameters, "imagenet_parameters": imagenet_parameters(member)}
+        folder.note(
+            setup={**sizes, "device": device, "ranks": ranks.count, "accumulation": layout.pieces, "bf16": bf16}
+        )
         print(
-            f"{folder.name}: {'resuming' if resume else 'training'} {member.backbone} "
-            f"({setup['parameters'] / 1e6:.1f} M parameters) at {member.size} px "  # type: ignore[operator]
-            f"on {ranks.count} x {setup['device']} in {'bf16' if bf16 else 'float32'}",
+            f"{folder.name}: {'resuming' if resume else 'training'} {member.backbone} ({parameters / 1e6:.1f} M "
+            f"parameters) at {member.size} px on {ranks.count} x {device} in {'bf16' if bf16 else 'float32'}",
             flush=True,
         )
 
-    loop = Loop(model, member, data.labels.classes, images, layout, ranks, folder)
+    loop = Loop(model, member, classes, images, layout, ranks, folder)
     loop.fit(resume, changed)
-    logits = {split: loop.logits(split) for split in ("val", "test")}
-    ranks.on_main(lambda: _report(logits, data, folder, loop.progress.best_epoch))
+    ranks.on_main(lambda: folder.note(best_epoch=loop.progress.best_epoch, rates=loop.progress.rates))
+    return {split: probabilities(loop.logits(split)) for split in ("val", "test")}
 
 
-def _report(logits: dict[str, np.ndarray], data: RunData, folder: MemberFolder, best_epoch: int) -> None:
-    scores = {}
-    for split, values in logits.items():
+def _report(scores: dict[str, np.ndarray], data: RunData, folder: MemberFolder) -> None:
+    summaries = {}
+    for split, values in scores.items():
         labels = data.labels.take(data.rows(split).tolist())
-        predictions = Predictions(labels.images, labels.classes, probabilities(values))
-        write_predictions(folder.predictions(split), predictions)
-        scores[split] = summarise(labels.classes, labels.targets, predictions.scores)
-    folder.note(best_epoch=best_epoch, scores=scores)
+        write_predictions(folder.predictions(split), Predictions(labels.images, labels.classes, values))
+        summaries[split] = summarise(labels.classes, labels.targets, values)
+    folder.note(scores=summaries, versions=versions())

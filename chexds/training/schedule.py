@@ -1,13 +1,16 @@
 """The optimizer and its learning rate."""
 
 import math
+from collections import defaultdict
 
 import torch
-from torch import nn
 
 from chexds.experiment.settings import Train
+from chexds.models.classifier import Classifier
 
 FIRST_RATE, LAST_RATE = 1 / 25, 1e-5  # of the peak
+LEVELS = 8
+"""Distinct rates in a backbone. Each costs a launch of the fused optimizer, so there is not one per layer."""
 
 
 def one_cycle(step: int, steps: int, warmup: float) -> float:
@@ -18,11 +21,25 @@ def one_cycle(step: int, steps: int, warmup: float) -> float:
     return LAST_RATE + (1 - LAST_RATE) * (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
 
 
-def create_optimizer(model: nn.Module, settings: Train) -> torch.optim.AdamW:
-    """Fused AdamW, with no weight decay on norms and biases."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": settings.weight_decay},
-        {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, fused=not trained[0].is_meta)
+def rate_shares(model: Classifier, first_layer: float) -> dict[str, float]:
+    """Each parameter's rate as a share of the head's, rising geometrically from `first_layer` through the backbone."""
+    # timm registers layers in the order in which they run, with embeddings first.
+    layers = list(dict.fromkeys(name.rpartition(".")[0] for name, _ in model.backbone.named_parameters("backbone")))
+    level = {layer: LEVELS * number // len(layers) for number, layer in enumerate(layers)}
+    return {
+        name: first_layer ** (1 - level.get(name.rpartition(".")[0], LEVELS) / LEVELS)
+        for name, _ in model.named_parameters()
+    }
+
+
+def create_optimizer(model: Classifier, settings: Train) -> torch.optim.AdamW:
+    """Fused AdamW for the parameters that are not frozen, with no weight decay on norms and biases."""
+    shares = rate_shares(model, settings.first_layer_lr)
+    groups = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            groups[shares[name], settings.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
+    return torch.optim.AdamW(
+        [{"params": own, "share": share, "weight_decay": decay} for (share, decay), own in groups.items()],
+        fused=not model.mean.is_meta,
+    )

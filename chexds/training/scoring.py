@@ -10,7 +10,7 @@ from chexds.training.ranks import Ranks
 
 @torch.no_grad()
 def score(model: nn.Module, images: Images, batch: int, ranks: Ranks) -> np.ndarray:
-    """Logits (images, classes) on every rank. `model` is the bare one: DDP would wait for a rank with no images."""
+    """Outputs (images, width) on every rank. `model` is the bare one: DDP would wait for a rank with no images."""
     model.eval()
     # Whole batches are dealt out, and nothing is padded or repeated.
     batches = np.split(np.arange(len(images)), range(batch, len(images), batch))[ranks.rank :: ranks.count]

@@ -22,6 +22,6 @@ def train_step(
             value.backward()
         values.append(value.detach())
     for group in optimizer.param_groups:
-        group["lr"] = rate
+        group["lr"] = rate * group["share"]
     optimizer.step()
     return torch.stack(values).sum()

@@ -1,0 +1,57 @@
+"""One table as CSV, Markdown and LaTeX."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from chexds.data.tables import csv_text
+from chexds.storage import write_text
+
+SUFFIXES = (".csv", ".md", ".tex")
+LATEX_WORDS = {
+    "\\": "textbackslash",
+    "~": "textasciitilde",
+    "^": "textasciicircum",
+    "<": "textless",
+    ">": "textgreater",
+    "|": "textbar",
+}
+
+
+def write_table(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
+    """Write `path` with each suffix. Columns that no row fills are left out, and only the CSV keeps every digit."""
+    cells = {name: [row.get(name) for row in rows] for name in columns}
+    cells = {name: values for name, values in cells.items() if any(value is not None for value in values)}
+    numeric = [all(not isinstance(value, str) for value in values) for values in cells.values()]
+    lines = [
+        list(cells),
+        *zip(*([_shown(name, value) for value in values] for name, values in cells.items()), strict=True),
+    ]
+    texts = [csv_text(cells), _markdown(lines, numeric), _latex(lines, numeric)]
+    for suffix, text in zip(SUFFIXES, texts, strict=True):
+        write_text(path.with_suffix(suffix), text)
+
+
+def _shown(column: str, value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.1f}" if column.endswith(("(M)", "(%)")) else f"{value:.4f}"
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else value
+
+
+def _markdown(lines: list[Sequence[str]], numeric: list[bool]) -> str:
+    header, *body = ([re.sub(r"([|*\\<])", r"\\\1", cell) for cell in line] for line in lines)
+    rule = ["---:" if right else "---" for right in numeric]
+    return "".join(f"| {' | '.join(line)} |\n" for line in [header, rule, *body])
+
+
+def _latex(lines: list[Sequence[str]], numeric: list[bool]) -> str:
+    def escaped(cell: str) -> str:
+        return re.sub(
+            r"[&%$#_{}\\~^<>|]", lambda m: rf"\{LATEX_WORDS[m[0]]}{{}}" if m[0] in LATEX_WORDS else "\\" + m[0], cell
+        )
+
+    header, *body = (" & ".join(map(escaped, line)) + r" \\" for line in lines)
+    begin = rf"\begin{{tabular}}{{{''.join('r' if right else 'l' for right in numeric)}}}"
+    table = [begin, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
+    return "\n".join([r"% Needs \usepackage{booktabs}.", *table, ""])

@@ -1,0 +1,46 @@
+"""The three ways to combine members, and scoring them on patients that they were not fitted on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from chexds.data.splits import make_folds
+from chexds.errors import ChexdsError
+from chexds.fusion.evolution import Weights, fit_weights
+from chexds.fusion.panel import Panel
+from chexds.fusion.trees import Trees, fit_trees
+
+METHODS = ("mean", "weighted", "stacking")
+FOLDS = 5
+STACKING_TREES = 100
+
+
+@dataclass(frozen=True)
+class Stack:
+    """XGBoost on all members' probabilities for all classes."""
+
+    trees: Trees
+
+    def predict(self, scores: np.ndarray) -> np.ndarray:
+        return self.trees.predict(np.hstack(list(scores)))
+
+
+def fit(method: str, scores: np.ndarray, targets: np.ndarray, seed: int) -> Weights | Stack:
+    """scores (members, images, classes), targets (images, classes). The result predicts from such scores."""
+    if method == "stacking":
+        return Stack(fit_trees("xgboost", np.hstack(list(scores)), targets, STACKING_TREES, seed))
+    if method == "weighted":
+        return fit_weights(scores, targets, seed)
+    return Weights(np.full(len(scores), 1 / len(scores)))
+
+
+def held_out(method: str, panel: Panel, seed: int) -> np.ndarray:
+    """(images, classes), each image predicted by the method as fitted to the other folds' patients."""
+    folds = make_folds(panel.labels, FOLDS, seed)
+    if len(set(folds)) < 2:
+        raise ChexdsError("Comparing methods needs at least two validation patients.")
+    predicted = np.empty(panel.scores.shape[1:])
+    for fold in np.unique(folds):
+        fitted = fit(method, panel.scores[:, folds != fold], panel.labels.targets[folds != fold], seed)
+        predicted[folds == fold] = fitted.predict(panel.scores[:, folds == fold])
+    return predicted

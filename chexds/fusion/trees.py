@@ -1,0 +1,85 @@
+"""XGBoost and random forests, held as plain arrays so that storing one needs no pickle."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from chexds.data.cores import core_count
+
+BOOSTING = {
+    "objective": "binary:logistic",
+    "eta": 0.05,
+    "max_depth": 3,
+    "subsample": 0.8,
+    "colsample_bytree": 0.3,
+    "max_bin": 64,
+}
+SMALLEST_LEAF = 20
+"""Images in a forest's leaf. Smaller leaves of a rare finding would nearly all hold 0."""
+
+
+@dataclass(frozen=True)
+class Trees:
+    arrays: dict[str, np.ndarray]
+    """XGBoost's `booster` as the bytes of its UBJSON file, or the nodes of a forest."""
+
+    def predict(self, features: np.ndarray) -> np.ndarray:
+        """features (images, width) give probabilities (images, classes)."""
+        features = features.astype(np.float32)
+        if "booster" not in self.arrays:
+            return _walk_forest(features, **self.arrays)
+        import xgboost
+
+        booster = xgboost.Booster({"nthread": core_count()}, model_file=bytearray(self.arrays["booster"]))
+        return booster.inplace_predict(features).reshape(len(features), -1).astype(np.float64)
+
+
+def fit_trees(model: str, features: np.ndarray, targets: np.ndarray, trees: int, seed: int) -> Trees:
+    """features (images, width), targets (images, classes). XGBoost grows `trees` per class, a forest in all."""
+    return Trees((_boost if model == "xgboost" else _grow_forest)(features.astype(np.float32), targets, trees, seed))
+
+
+def _boost(features: np.ndarray, targets: np.ndarray, trees: int, seed: int) -> dict[str, np.ndarray]:
+    import xgboost
+
+    matrix = xgboost.QuantileDMatrix(features, targets, max_bin=BOOSTING["max_bin"], nthread=core_count())
+    booster = xgboost.train({**BOOSTING, "seed": seed, "nthread": core_count()}, matrix, trees)
+    return {"booster": np.frombuffer(booster.save_raw("ubj"), np.uint8)}
+
+
+def _grow_forest(features: np.ndarray, targets: np.ndarray, trees: int, seed: int) -> dict[str, np.ndarray]:
+    from sklearn.ensemble import RandomForestRegressor
+
+    # On 0 and 1, squared error splits as Gini impurity does, and a leaf's mean is its share of positives.
+    forest = RandomForestRegressor(
+        trees, max_features="sqrt", min_samples_leaf=SMALLEST_LEAF, n_jobs=core_count(), random_state=seed
+    )
+    forest.fit(features, targets[:, 0] if targets.shape[1] == 1 else targets)
+    grown = [tree.tree_ for tree in forest.estimators_]
+    children = [np.stack([tree.children_left, tree.children_right], axis=1) for tree in grown]
+    return {
+        "roots": np.cumsum([0, *(tree.node_count for tree in grown[:-1])]),
+        "children": np.concatenate(children).astype(np.int32),
+        "feature": np.concatenate([tree.feature for tree in grown]).astype(np.int32),
+        "threshold": np.concatenate([tree.threshold for tree in grown]),
+        "value": np.concatenate([tree.value[:, :, 0] for tree in grown]).astype(np.float32),
+    }
+
+
+def _walk_forest(
+    features: np.ndarray,
+    roots: np.ndarray,
+    children: np.ndarray,
+    feature: np.ndarray,
+    threshold: np.ndarray,
+    value: np.ndarray,
+) -> np.ndarray:
+    """`children` (nodes, 2) count from their tree's root, and a leaf's `feature` is negative."""
+    total = np.zeros((len(features), value.shape[1]))
+    for root in roots:
+        nodes = np.full(len(features), root)
+        while len(rows := np.flatnonzero(feature[nodes] >= 0)):
+            at = nodes[rows]
+            nodes[rows] = root + children[at, (features[rows, feature[at]] > threshold[at]).astype(int)]
+        total += value[nodes]
+    return total / len(roots)

@@ -1,0 +1,27 @@
+"""From a backbone's last feature map to logits."""
+
+import torch
+from torch import Tensor, nn
+
+HIDDEN = 512
+
+
+def concat_pool(features: Tensor, channels_last: bool) -> Tensor:
+    """Maps (batch, C, H, W) or (batch, H, W, C), or tokens (batch, N, C), give their mean and maximum (batch, 2C)."""
+    places = features.flatten(1, -2) if channels_last or features.ndim == 3 else features.flatten(2).transpose(1, 2)
+    return torch.cat([places.mean(dim=1), places.amax(dim=1)], dim=1)
+
+
+def create_head(kind: str, width: int, classes: int) -> nn.Sequential:
+    """Its last layer is always the linear one to the classes."""
+    if kind == "linear":
+        return nn.Sequential(nn.Linear(width, classes))
+    return nn.Sequential(
+        nn.BatchNorm1d(width),
+        nn.Dropout(0.25),
+        nn.Linear(width, HIDDEN),
+        nn.ReLU(),
+        nn.BatchNorm1d(HIDDEN),
+        nn.Dropout(0.5),
+        nn.Linear(HIDDEN, classes),
+    )

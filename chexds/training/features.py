@@ -1,0 +1,49 @@
+"""Classical members: a network's features are extracted on all ranks, and rank 0 fits trees to them."""
+
+from dataclasses import asdict
+
+import numpy as np
+import torch
+
+from chexds.errors import ChexdsError
+from chexds.experiment.member_folder import MemberFolder
+from chexds.experiment.settings import Classical, Member
+from chexds.fusion.trees import fit_trees
+from chexds.models.classifier import Classifier, Features
+from chexds.models.weights import load_tensors, save_tensors
+from chexds.training import hardware
+from chexds.training.batches import Images
+from chexds.training.ranks import Ranks
+from chexds.training.scoring import score
+
+
+def train_classical(
+    member: Classical, images: dict[str, Images], folder: MemberFolder, ranks: Ranks
+) -> dict[str, np.ndarray]:
+    """Return the probabilities for `val` and `test` on rank 0. The group of ranks ends here."""
+    source = folder.sibling(member.source)
+    if not source.finished():
+        raise ChexdsError(
+            f"{folder.name} is fitted to the features of {source.name}, which has not finished. Train it first."
+        )
+    network = source.settings()
+    assert isinstance(network, Member)
+    if ranks.is_main:
+        print(f"{folder.name}: fitting {member.model} to the {member.features} features of {source.name}", flush=True)
+
+    weights, about = load_tensors(source.weights)
+    bf16 = hardware.uses_bf16(network.precision, ranks.device)
+    model = Classifier(network, len(about["classes"]), pretrained=False, bf16=bf16)
+    model.load_state_dict(weights)
+    model.to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    batch = network.micro_batch or network.batch_size
+    features = {split: score(Features(model, member.features), own, batch, ranks) for split, own in images.items()}
+    ranks.leave()  # A fit can take longer than a collective waits.
+    if not ranks.is_main:
+        return {}
+
+    trees = fit_trees(member.model, features["train"], images["train"].targets, member.trees, member.seed)
+    tensors = {name: torch.from_numpy(array) for name, array in trees.arrays.items()}
+    save_tensors(folder.weights, tensors, {"classes": about["classes"], "settings": asdict(member)})
+    folder.note(setup={"feature_count": features["train"].shape[1], "ranks": ranks.count})
+    return {split: trees.predict(features[split]) for split in ("val", "test")}
