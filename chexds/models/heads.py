@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 
 HIDDEN = 512
+LINEAR_START = 1e-3
+"""Scales the linear head's first weights. Rare findings give too few gradients to undo a random start of full size."""
 
 
 def concat_pool(features: Tensor, channels_last: bool) -> Tensor:
@@ -15,7 +17,10 @@ def concat_pool(features: Tensor, channels_last: bool) -> Tensor:
 def create_head(kind: str, width: int, classes: int) -> nn.Sequential:
     """Its last layer is always the linear one to the classes."""
     if kind == "linear":
-        return nn.Sequential(nn.Linear(width, classes))
+        layer = nn.Linear(width, classes)
+        for parameter in layer.parameters():
+            parameter.data.mul_(LINEAR_START)
+        return nn.Sequential(layer)
     return nn.Sequential(
         nn.BatchNorm1d(width),
         nn.Dropout(0.25),
