@@ -168,3 +168,9 @@ def test_results_are_kept_and_never_mixed(job, config, shards, tmp_path):
 def test_a_second_process_on_a_member_is_refused(job, tmp_path):
     with RunFolder(tmp_path / "run").member("resnet").lock():
         assert "Another process is training" in error_of("train", *job())
+
+
+def test_weights_are_as_readable_as_the_runs_other_files(job, tmp_path):
+    chexds("train", *job())
+    modes = {(tmp_path / "run/members/resnet" / name).stat().st_mode for name in ["model.safetensors", "test.csv"]}
+    assert len(modes) == 1

@@ -20,10 +20,13 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], description: Mapping
     # Copies, since safetensors takes neither channels-last nor shared tensors.
     plain = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     with replacing(path) as draft:
+        draft.touch()
+        usual = draft.stat().st_mode  # safetensors makes its files private, which would lock out the user's group.
         try:
             save_file(plain, draft, metadata)
         except SafetensorError as error:
             raise ChexdsError(f"Cannot write {path}: {error}.") from error
+        draft.chmod(usual)
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
