@@ -9,6 +9,8 @@ from chexds import __version__
 
 COMMANDS = {
     "run": "shard, train every member and fit the ensemble, on this machine",
+    "submit": "queue the same steps on a SLURM cluster",
+    "status": "show how far each member of a run has come",
     "shard": "turn images and labels into WebDataset shards",
     "train": "train one member",
     "ensemble": "fit ensemble weights to a run, or to anyone's prediction files",

@@ -14,8 +14,9 @@ def ensemble(args: argparse.Namespace) -> None:
     if any(for_files) if args.run else args.members or not all(for_files):
         raise ChexdsError("Give either a run folder, or all of --labels, --val, --test and --out.")
 
+    from chexds.evaluation.summary import write_summary
     from chexds.evaluation.table import results_table
-    from chexds.experiment.run_folder import RunFolder
+    from chexds.experiment.repeats import runs_in
     from chexds.experiment.settings import Ensemble
     from chexds.experiment.tracking import Tracker
     from chexds.fusion.ensembling import ensemble_files, ensemble_run
@@ -24,10 +25,13 @@ def ensemble(args: argparse.Namespace) -> None:
     if not args.run:
         print(results_table(ensemble_files(args.labels, args.val, args.test, args.out, Ensemble(**chosen))))
         return
-    run = RunFolder(args.run)
-    print(results_table(ensemble_run(run, args.members, replace(run.config().ensemble, **chosen))), flush=True)
-    with Tracker(run, run.config().track) as tracker:
-        tracker.update()
+    runs = runs_in(args.run)
+    for run in runs:
+        results = ensemble_run(run, args.members, replace(run.config().ensemble, **chosen))
+    print(results_table(results) if runs[0].path == args.run else write_summary(args.run), flush=True)
+    for run in runs:
+        with Tracker(run, run.config().track) as tracker:
+            tracker.update()
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -10,6 +10,12 @@ class ChexdsError(Exception):
     """A fault that the user can mend. Commands print it without a traceback."""
 
 
+def describe(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return str(error) or type(error).__name__
+
+
 def listing(offenders: Sequence[str]) -> str:
     """One offender per line, to follow a colon."""
     lines = list(offenders[:LISTED])

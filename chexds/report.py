@@ -9,13 +9,17 @@ from chexds import command
 
 def report(args: argparse.Namespace) -> None:
     from chexds.evaluation.report import finished_results, write_report
-    from chexds.experiment.run_folder import RunFolder
+    from chexds.evaluation.summary import write_summary
+    from chexds.experiment.repeats import runs_in
 
-    run = RunFolder(args.run)
-    results = finished_results(run)
-    with run.lock():
-        write_report(run, results, [RunFolder(path) for path in args.beside])
-    print(f"Wrote {run.tables} and {run.figures}.")
+    beside = [run for path in args.beside for run in runs_in(path)]
+    for run in runs_in(args.run):
+        results = finished_results(run)
+        with run.lock():
+            write_report(run, results, beside)
+        print(f"Wrote {run.tables} and {run.figures}.")
+    if run.path != args.run:
+        print(write_summary(args.run))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

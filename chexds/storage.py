@@ -29,6 +29,9 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield partial(path)
         commit(path)
+    except OSError as error:
+        error.filename = error.filename or path  # A full disk's error names no file.
+        raise
     finally:
         partial(path).unlink(missing_ok=True)
 

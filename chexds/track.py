@@ -2,49 +2,68 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from chexds import command
+from chexds import command, stopping
 from chexds.errors import ChexdsError
+
+if TYPE_CHECKING:
+    from chexds.experiment.run_folder import RunFolder
 
 
 def track(args: argparse.Namespace) -> None:
-    from chexds.experiment.mlflow_view import sync
-    from chexds.experiment.run_folder import RunFolder
-    from chexds.experiment.tracking import DONE, how_to_open, without_password
+    from chexds.experiment.repeats import runs_in
+    from chexds.experiment.tracking import how_to_open
 
-    run = RunFolder(args.run)
+    runs = runs_in(args.run)
+    for run in runs:
+        if run.path == args.run or run.path.exists():  # A repeat may not have begun.
+            _sync(run, None)
+    print(how_to_open(runs[0]))
+
+
+def follow(args: argparse.Namespace) -> None:
+    """Update MLflow on each line from a job's `Tracker`, and once more when the job has ended."""
+    for number in stopping.SIGNALS:  # SLURM signals every process of a job, and this one has yet to record the stop.
+        signal.signal(number, signal.SIG_IGN)
+
+    from chexds.experiment.run_folder import RunFolder
+    from chexds.experiment.tracking import DONE
+
+    run, heard = RunFolder(args.run), b""
+    # One read takes all the news that came during the last update. An empty one means that the job has ended.
+    while not heard.endswith(DONE) and (news := os.read(sys.stdin.fileno(), 2**16)):
+        heard += news
+        if not heard.endswith(DONE):
+            with suppress(ChexdsError):  # The last update reports a fault that lasts.
+                _sync(run, "RUNNING")
+    try:
+        _sync(run, None if heard.endswith(DONE) else "FAILED")
+    except ChexdsError as error:
+        print(f"warning: {error}", file=sys.stderr)
+
+
+def _sync(run: "RunFolder", status: str | None) -> None:
+    from chexds.experiment.mlflow_view import sync
+    from chexds.experiment.tracking import behind, without_password
+
     run.record()
-    status = None
-    if args.follow:
-        heard = b""
-        # One read takes all the news that came during the last update. An empty one means that the job has ended.
-        while not heard.endswith(DONE) and (news := os.read(sys.stdin.fileno(), 2**16)):
-            heard += news
-            if not heard.endswith(DONE):
-                with suppress(Exception):  # The last update reports a fault that lasts.
-                    sync(run, "RUNNING")
-        status = None if heard.endswith(DONE) else "FAILED"
     try:
         sync(run, status)
     except Exception as error:  # MLflow's stores and their drivers share no error type.
-        reason = without_password(str(error).strip().partition("\n")[0])
-        message = f"MLflow is not up to date ({reason}). Nothing is lost: `chexds track {run.path}` catches up."
-        if not args.follow:
-            raise ChexdsError(message) from error
-        print(f"warning: {message}", file=sys.stderr)
-    if not args.follow:
-        print(how_to_open(run))
+        raise ChexdsError(behind(run, without_password(str(error).strip().partition("\n")[0]))) from error
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="chexds track", description=__doc__)
     parser.add_argument("run", type=Path, metavar="RUN")
     parser.add_argument("--follow", action="store_true", help=argparse.SUPPRESS)  # for Tracker
-    command.execute(parser, track, argv)
+    command.execute(parser, lambda args: (follow if args.follow else track)(args), argv)
 
 
 if __name__ == "__main__":

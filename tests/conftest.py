@@ -8,6 +8,7 @@ from chexds.data.phantoms import write_phantoms
 from chexds.data.sharding import make_shards
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 if Path("/sys/class/net/lo").exists():

@@ -1,12 +1,18 @@
 """Running chexds as users do, and reading what it wrote without its help."""
 
 import csv
+import io
 import itertools
 import json
 import os
+import re
+import signal
+import socket
 import subprocess
 import sys
 import time
+import urllib.request
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 import numpy as np
@@ -43,9 +49,9 @@ def start(*arguments, **options):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
 
 
-def launch(ranks, script, *arguments, device="cpu", check=True):
+def launch(ranks, script, *arguments, device="cpu", name=None, check=True):
     """Run a script under the real launcher, with the shipped launch configs."""
-    name = "gpu" if ranks == 1 else "cpu" if device == "cpu" else "multi-gpu"
+    name = name or ("gpu" if ranks == 1 else "cpu" if device == "cpu" else "multi-gpu")
     command = [sys.executable, "-m", "accelerate.commands.launch", f"--config_file={REPO}/launch/{name}.yaml"]
     command += [f"--num_processes={ranks}", str(REPO / script), *map(str, arguments)]
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
@@ -66,6 +72,44 @@ def spoil_step(monkeypatch, number, fault):
         return real(model, *rest)
 
     monkeypatch.setattr(loop, "train_step", step)
+
+
+def stop_at_step(monkeypatch, step, *arguments, number=signal.SIGTERM):
+    """Run a command that gets a signal during that training step, and stops after it."""
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="75"):
+        patch.setattr("chexds.training.lookout.MOST_STEPS", 1)
+        spoil_step(patch, step, lambda _: signal.raise_signal(number))
+        chexds(*arguments)
+
+
+def status_of(run):
+    """The cells of `chexds status`, by member and column."""
+    with redirect_stdout(io.StringIO()) as printed:
+        chexds("status", run)
+    header, *lines = printed.getvalue().partition("\n\n")[0].splitlines()
+    starts = {match[0]: match.start() for match in re.finditer(r"\S+( \S+)*", header)}
+    rows = [{name: line[start:].partition("  ")[0] for name, start in starts.items()} for line in lines]
+    return {row["member"]: row for row in rows}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def mlflow_server(folder, port):
+    def answers():
+        with suppress(OSError):
+            return urllib.request.urlopen(f"http://127.0.0.1:{port}/health").status == 200
+
+    command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
+    with subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_until(answers)
+            yield
+        finally:
+            process.terminate()
 
 
 def wait_until(condition, seconds=120):

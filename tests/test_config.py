@@ -6,7 +6,7 @@ from support import REPO, TINY
 
 from chexds.errors import ChexdsError
 from chexds.experiment.config import config_values, find_member, load_config, parse_config
-from chexds.experiment.settings import Classical, Config, Data, Ensemble, Member
+from chexds.experiment.settings import Classical, Config, Data, Ensemble, Job, Member
 
 
 def test_overrides_beat_yaml_and_members_beat_train(config):
@@ -63,5 +63,5 @@ def test_shipped_configs_load_by_name(name):
 
 def test_every_key_is_documented():
     page = (REPO / "docs/configuration.md").read_text()
-    keys = {field.name for section in (Classical, Config, Data, Ensemble, Member) for field in fields(section)}
+    keys = {field.name for section in (Classical, Config, Data, Ensemble, Job, Member) for field in fields(section)}
     assert [key for key in keys if not re.search(rf"`(\w+\.)?{key}`", page)] == []

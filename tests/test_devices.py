@@ -8,6 +8,7 @@ import torch
 from rank_worker import COUNTS
 from support import Noise, launch
 
+from chexds.experiment.member_folder import MemberFolder
 from chexds.experiment.settings import Member
 from chexds.models.classifier import Classifier
 from chexds.models.losses import Loss
@@ -89,8 +90,8 @@ def test_a_bf16_backbone_gives_untied_logits(device, backbone):
 def test_a_checkpoint_continues_the_same_training(device, tmp_path):
     first, second = Bench(device), Bench(device)
     first.step()
-    save_checkpoint(tmp_path / "checkpoint", first.model, first.optimizer, Progress(epoch=1))
-    progress, state = load_checkpoint(tmp_path / "checkpoint", second.model)
+    save_checkpoint(folder := MemberFolder(tmp_path), first.model, first.optimizer.state, Progress(epoch=1), {})
+    progress, state, _ = load_checkpoint(folder.checkpoint, second.model)
     second.optimizer.state.update(state)
     assert progress == Progress(epoch=1)
     first.step(1), second.step(1)

@@ -94,6 +94,11 @@ def test_the_middle_of_the_descent_is_chosen_however_the_top_diverges(top):
     assert np.log10(choose_rate(losses).choice) == pytest.approx(-3.5, abs=0.1)
 
 
+def test_a_descent_that_runs_into_the_climb_gets_a_rate_well_below_it():
+    losses = np.interp(np.log10(RATES), [-2.5, -1.6, -1], [0.75, 0.25, 0.5])
+    assert 2e-3 < choose_rate(losses).choice < 6e-3
+
+
 def test_with_no_descent_the_rate_is_well_below_the_climb():
     assert 2e-5 < choose_rate(0.2 + 10 * RATES).choice < 1e-4  # The loss is 5% up at 1e-3.
 

@@ -1,13 +1,9 @@
 import shlex
 import socket
-import subprocess
-import sys
-import urllib.request
-from contextlib import contextmanager, suppress
 
 import pytest
 from mlflow import MlflowClient
-from support import chexds, error_of, read_json, read_rows, start, wait_until
+from support import chexds, error_of, free_port, mlflow_server, read_json, read_rows, start, wait_until
 
 from chexds.experiment.mlflow_view import _metric_names
 
@@ -21,26 +17,6 @@ def runs_in(uri):
 
 def statuses(run):
     return {name: entry.info.status for name, entry in runs_in(f"sqlite:///{run}/mlflow.db")[1].items()}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-@contextmanager
-def server(folder, port):
-    def answers():
-        with suppress(OSError):
-            return urllib.request.urlopen(f"http://127.0.0.1:{port}/health").status == 200
-
-    command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
-    with subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as process:
-        try:
-            wait_until(answers)
-            yield
-        finally:
-            process.terminate()
 
 
 def test_a_run_has_comparable_children_and_no_patient_data(config, shards, tmp_path, capsys):
@@ -85,7 +61,6 @@ def test_a_killed_run_shows_as_failed_and_continues_in_the_same_mlflow_run(confi
 def test_a_dead_server_fails_no_training_and_track_catches_up(config, shards, tmp_path, monkeypatch, capfd):
     port, run = free_port(), tmp_path / "run"
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"http://127.0.0.1:{port}")
-    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
     chexds("run", config, "--shards", shards, "--out", run, "track=true")
     assert "MLflow is not up to date" in capfd.readouterr().err
     assert "not finite" in error_of(
@@ -99,11 +74,19 @@ def test_a_dead_server_fails_no_training_and_track_catches_up(config, shards, tm
         run,
         "members.bad={backbone: test_vit, pretrained: false, lr: 1e30}",
     )
-    with server(tmp_path, port):
+    with mlflow_server(tmp_path, port):
         chexds("track", run)
         runs = runs_in(uri)[1]
     assert (runs["vit"].info.status, runs["bad"].info.status) == ("FINISHED", "FAILED")
     assert not (run / "mlflow.db").exists()
+
+
+def test_a_server_that_never_answers_holds_up_no_job(job, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr("chexds.experiment.tracking.PATIENCE", {"finished": 5})
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        chexds("train", *job(), "track=true")
+    assert "the server is slow" in capfd.readouterr().err and (tmp_path / "run/members/resnet/test.csv").exists()
 
 
 @pytest.mark.parametrize("names", [["Mass (>3 cm)", "Mass (<3 cm)"], ["../a", "ödem/ü", "a:b"]])

@@ -35,8 +35,12 @@ def make_shards(
     seed: int = 0,
     classes: Sequence[str] | None = None,
     workers: int | None = None,
+    write: bool = True,
 ) -> None:
-    """Write shards to `out`, or keep those that are there if they come from this very input."""
+    """Write shards to `out`, or keep those that are there if they come from this very input.
+
+    Without `write`, it only checks the labels and the split, and that each image has one file.
+    """
     labels = read_labels(label_file, classes)
     if split is None and "label_split" in labels.details:
         raise ChexdsError(
@@ -56,6 +60,10 @@ def make_shards(
         "labels": fingerprint(index_text(labels, parts)),
     }
 
+    if not write and not (out / MANIFEST).exists():
+        found = zip(source.names, map(_mismatch, source.matches), strict=True)
+        refuse("These images cannot be used", [f"{name}: {fault}" for name, fault in found if fault])
+        return
     out.mkdir(parents=True, exist_ok=True)
     with locked(out / ".lock", wait=0, busy=f"Another process is writing shards to {out}. Wait for it to end."):
         if (out / MANIFEST).exists():
@@ -76,8 +84,10 @@ def make_shards(
             }
             text = json_text({**manifest, "images": source.fingerprint, "files": entries})
             partial(out / MANIFEST).write_text(text, encoding="utf-8")
-        except BaseException:
+        except BaseException as error:
             _clear_unfinished(out)
+            if isinstance(error, OSError):
+                error.filename = error.filename or out  # A full disk's error names no file.
             raise
         for name in [*files, MANIFEST]:  # The manifest comes last: it is what makes a folder complete.
             commit(out / name)
@@ -103,8 +113,8 @@ class _Source:
         """
 
         def load(files: list[str]) -> tuple[bytes, bytes] | str:
-            if len(files) != 1:
-                return f"matches more than one file: {', '.join(files)}" if files else "missing"
+            if fault := _mismatch(files):
+                return fault
             try:
                 content = Path(files[0]).read_bytes()
                 return hashlib.sha256(content).digest(), decode(content, size) if size else b""
@@ -129,6 +139,10 @@ class _Source:
             more = f" (all are in {self.out / BAD_IMAGES})" if len(faults) > LISTED else ""
             refuse(f"{len(faults):,} image(s) cannot be used. Mend them, or remove their labels{more}", faults)
         self.fingerprint = digest.hexdigest()[:16]
+
+
+def _mismatch(files: list[str]) -> str:
+    return "" if len(files) == 1 else f"matches more than one file: {', '.join(files)}" if files else "missing"
 
 
 def _write(out: Path, source: _Source, labels: Labels, parts: np.ndarray, size: int) -> list[str]:

@@ -17,7 +17,8 @@ DAMAGED = "These files are missing or have changed since sharding. Copy them aga
 
 
 class Shards:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, tars: bool = True) -> None:
+        """Without `tars`, the folder need only hold the manifest and the index."""
         if not (folder / MANIFEST).is_file():
             raise ChexdsError(
                 f"{folder} holds no finished shards: it has no {MANIFEST}. Make them with `chexds shard`."
@@ -30,7 +31,7 @@ class Shards:
         cut = [
             path for path, entry in self._files.items() if not path.is_file() or path.stat().st_size != entry["bytes"]
         ]
-        refuse(DAMAGED, [str(path) for path in cut])
+        refuse(DAMAGED, [str(path) for path in cut if tars or path.name == INDEX])
         self._verify([folder / INDEX])
 
         self.labels, self.parts = read_index(folder / INDEX, self.manifest["classes"])

@@ -63,6 +63,16 @@ def make_folds(labels: Labels, count: int, seed: int) -> np.ndarray:
     return _draw(labels, {str(fold): 1 / count for fold in range(count)}, seed).astype(int)
 
 
+def with_fold(labels: Labels, parts: np.ndarray, fold: int, count: int, seed: int) -> np.ndarray:
+    """`parts` with the same test set. Of all other patients, one of `count` folds validates and the rest train."""
+    parts, rest = parts.copy(), np.flatnonzero(parts != "test")
+    folds = make_folds(labels.take(rest.tolist()), count, seed)
+    if len(set(folds.tolist())) < count:
+        raise ChexdsError(f"The patients outside the test set are too few for {count} folds.")
+    parts[rest] = np.where(folds == fold, "val", "train")
+    return parts
+
+
 def _draw(labels: Labels, shares: dict[str, float], seed: int) -> np.ndarray:
     """Deal patients out by their rarest class first, each to the split that is furthest below its share of that class.
 

@@ -36,7 +36,7 @@ def write_report(run: RunFolder, results: dict[str, Any], beside: Sequence[RunFo
     """Write RUN/tables and RUN/figures. The tables also show the runs `beside`, and the published figures."""
     rows = _rows(run, results, "this run")
     for other in beside:
-        rows += _rows(other, finished_results(other), f"run {other.path.resolve().name}")
+        rows += _rows(other, finished_results(other), f"run {other.name}")
     rows += published_rows(run.config().paper)
     data = run.data()
 

@@ -31,7 +31,7 @@ def results_table(results: dict[str, Any]) -> str:
     foot.append(["weight", "", *shares, *[""] * len(methods)])
 
     title = f"AUROC on the {results['images']['test']:,} test images of the split {results['split']}"
-    return "\n\n".join([title, *_pages([["", "positives", *titles]], body, foot), "\n".join(_notes(results))])
+    return "\n\n".join([title, *pages([["", "positives", *titles]], body, foot), "\n".join(_notes(results))])
 
 
 def _notes(results: dict[str, Any]) -> list[str]:
@@ -53,14 +53,14 @@ def _notes(results: dict[str, Any]) -> list[str]:
     return notes
 
 
-def _pages(*blocks: list[list[str]]) -> list[str]:
+def pages(*blocks: list[list[str]]) -> list[str]:
     """The blocks as aligned text with rules between them, in as many tables as the columns need."""
     widths = [max(map(len, column)) + 2 for column in zip(*(row for block in blocks for row in block), strict=True)]
-    pages = [[1]]
+    sheets = [[1]]
     for column in range(2, len(widths)):
-        if widths[0] + sum(widths[other] for other in pages[-1]) + widths[column] > WIDTH:
-            pages.append([])
-        pages[-1].append(column)
+        if widths[0] + sum(widths[other] for other in sheets[-1]) + widths[column] > WIDTH:
+            sheets.append([])
+        sheets[-1].append(column)
 
     def line(row: list[str], page: list[int]) -> str:
         return (row[0].ljust(widths[0] - 2) + "".join(row[column].rjust(widths[column]) for column in page)).rstrip()
@@ -69,5 +69,5 @@ def _pages(*blocks: list[list[str]]) -> list[str]:
         f"\n{'-' * len(line(blocks[0][0], page))}\n".join(
             "\n".join(line(row, page) for row in block) for block in blocks
         )
-        for page in pages
+        for page in sheets
     ]

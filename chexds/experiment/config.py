@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import yaml
 
 from chexds.errors import ChexdsError, suggestion
-from chexds.experiment.settings import Between, Classical, Config, Data, Ensemble, Member, Train, member_kind
+from chexds.experiment.settings import Between, Classical, Config, Data, Ensemble, Job, Member, Train, member_kind
 
 Section = TypeVar("Section")
 RECORD = "record"
@@ -21,7 +21,7 @@ KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "
 
 
 def shipped(folder: str) -> Path:
-    """`configs` or `launch`: inside the package when it came from a wheel, and beside it in a checkout."""
+    """`configs`, `launch` or `slurm`: inside the package when it came from a wheel, and beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / folder if (package / folder).is_dir() else package.parent / folder
 
@@ -170,7 +170,8 @@ def _check_keys(section: Any, values: Any, prefix: str) -> None:
     for key in map(str, values):
         if key not in names:
             # The right key is often spelled well and in the wrong section.
-            homes = {"train.": Train, "data.": Data, "": Config, "ensemble.": Ensemble, "members.NAME.": Member}
+            homes = {"train.": Train, "data.": Data, "": Config, "ensemble.": Ensemble, "job.": Job}
+            homes["members.NAME."] = Member
             everywhere = {field.name: home for home, kind in reversed(homes.items()) for field in fields(kind)}
             homes_of = everywhere | dict.fromkeys(names, prefix)
             hint = suggestion(key, homes_of, spell=lambda name: homes_of[name] + name)  # noqa: B023

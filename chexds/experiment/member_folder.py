@@ -4,15 +4,16 @@ import csv
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from chexds.data.tables import csv_text
-from chexds.errors import ChexdsError, listing
+from chexds.errors import ChexdsError, describe, listing
 from chexds.experiment.config import parse
 from chexds.experiment.settings import Classical, Member, member_kind
+from chexds.stopping import Stopped
 from chexds.storage import checksum, locked, read_json, write_json, write_text
 
 FORMAT_VERSION = 1
@@ -24,8 +25,13 @@ class MemberFolder:
         self.path, self.name = path, path.name
         self.weights = path / "model.safetensors"
         self.checkpoint = path / "checkpoint.safetensors"
+        self.earlier_checkpoint = path / "checkpoint-before.safetensors"
         self._record = path / "member.json"
         self._history = path / "history.csv"
+
+    def checkpoints(self) -> list[Path]:
+        """Those that exist, the newest first."""
+        return [path for path in (self.checkpoint, self.earlier_checkpoint) if path.exists()]
 
     def predictions(self, split: str) -> Path:
         return self.path / f"{split}.csv"
@@ -64,18 +70,18 @@ class MemberFolder:
     def has_results(self) -> bool:
         """Whether there is work here to keep. Trees fitted to a source that has since been retrained are none."""
         record = self.record()
-        if not record or not any(map(Path.exists, [self.checkpoint, self.weights, self.predictions("test")])):
+        if not record or not (self.checkpoints() or self.weights.exists() or self.predictions("test").exists()):
             return False
         source = record["settings"].get("source")
         return source is None or self.sibling(source).record().get("id", record["origin"]) == record["origin"]
 
     def state(self) -> str:
-        """`waiting`, `running`, `finished` or `failed`. One that was killed has failed, though it could not say so."""
+        """`waiting`, `running`, `stopped`, `finished` or `failed`. One that was killed has failed, unable to say so."""
         if self.record().get("state") == "running":
             try:
-                with locked(self.path / ".lock", wait=0.2):
-                    return "finished" if self.finished() else "failed"
-            except ChexdsError:
+                with locked(self.path / ".lock", wait=0.05):
+                    return self.record()["state"].replace("running", "failed")  # It may just have ended.
+            except (ChexdsError, PermissionError):
                 return "running"
         return self.record().get("state", "waiting")
 
@@ -115,19 +121,27 @@ class MemberFolder:
     @contextmanager
     def attempt(self, settings: Member | Classical, data: str) -> Iterator[None]:
         """Record an attempt at training, and how it ends. It continues the last one if that left a checkpoint."""
-        if not (self.checkpoint.exists() and self._record.exists()):
-            if self.has_results() and self.record()["state"] == "finished":
+        if not (self.checkpoints() and self._record.exists()):
+            old = self.record()
+            if self.has_results() and old["state"] == "finished":
                 raise ChexdsError(f"{self.path} has finished and then lost files. Restore them, or delete that folder.")
-            outputs = [self.checkpoint, self.weights, self.predictions("val"), self.predictions("test")]
+            start = {"settings": asdict(settings), "data": data, "origin": self._origin(settings)}
+            # One that ended before its first epoch did is the same attempt, and keeps its MLflow run.
+            same = start.items() <= old.items() and old["state"] != "finished" and not self._history.exists()
+            outputs = [*self.checkpoints(), self.weights, self.predictions("val"), self.predictions("test")]
             for stale in [*outputs, *self.range_tests(), self._history, self._record]:
                 stale.unlink(missing_ok=True)
-            origin = self._origin(settings)
-            self.note(id=uuid.uuid4().hex, started=time.time(), settings=asdict(settings), data=data, origin=origin)
+            self.note(id=old["id"] if same else uuid.uuid4().hex, started=time.time(), state="running", **start)
         self.note(state="running", error=None, ended=None)
         try:
             yield
         except BaseException as error:
-            self.note(state="failed", error=str(error) or type(error).__name__, ended=time.time())
+            with suppress(OSError):  # On a full disk, the first error is the one to report.
+                if isinstance(error, Stopped):
+                    self.note(state="stopped", ended=time.time())
+                else:
+                    self.note(state="failed", error=describe(error), ended=time.time())
             raise
         self.note(state="finished", ended=time.time())
-        self.checkpoint.unlink(missing_ok=True)
+        for leftover in [*self.checkpoints(), *self.path.glob("*.partial")]:
+            leftover.unlink()

@@ -18,23 +18,22 @@ from chexds.experiment.run_folder import RunFolder
 from chexds.experiment.tracking import QUIET_MLFLOW, server_uri, tracking_uri
 from chexds.storage import fingerprint, locked
 
-STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED"}
+STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 
 
 def sync(run: RunFolder, status: str | None = None) -> None:
     """Mirror `run`. `status` is what the calling process knows of the parent run, beyond its members' states."""
     for name, value in QUIET_MLFLOW.items():
         os.environ.setdefault(name, value)
-    with locked(run.path / ".mlflow.lock"):  # Processes that create the database or a run at once would race.
+    with locked(run.home / ".mlflow.lock"):  # Processes that create the database or a run at once would race.
         view = _View(run)
         results = run.results()
         weights = results.get("weights", {})
         states = [view.member(folder, weights.get(folder.name)) for folder in run.members() if folder.record()]
         if results:
             view.ensemble(results)
-        if "running" in states or ("failed" in states and not results):
-            status = "RUNNING" if "running" in states else "FAILED"
-        view.finish(status or "FINISHED")
+        unfinished = [state for state in ["running", *([] if results else ["failed", "stopped"])] if state in states]
+        view.finish(STATUS[unfinished[0]] if unfinished else status or "FINISHED")
 
 
 class _View:
@@ -48,7 +47,7 @@ class _View:
         self.known = {entry.data.tags["chexds.id"]: entry for entry in found}
         self.seen: set[str] = set()
         self.data = {"split": self.record["split"], "classes": len(self.record["classes"]), "data": self.record["data"]}
-        self.parent = self._entry(self.record["id"], run.path.resolve().name, self.record["started"], {"role": "run"})
+        self.parent = self._entry(self.record["id"], run.name, self.record["started"], {"role": "run"})
 
     def member(self, folder: MemberFolder, weight: float | None) -> str:
         state = folder.state()
@@ -102,10 +101,10 @@ class _View:
         self._set_status(self.parent, status, [self.run.path / "config.yaml"])
 
     def _experiment(self, name: str) -> str:
-        artifacts = None if server_uri() else (self.run.path / "mlflow-artifacts").resolve().as_uri()
+        artifacts = None if server_uri() else (self.run.home / "mlflow-artifacts").resolve().as_uri()
         if found := self.client.get_experiment_by_name(name):
             if artifacts and found.artifact_location != artifacts:
-                _relocate(self.run.path / "mlflow.db", found.artifact_location, artifacts)
+                _relocate(self.run.home / "mlflow.db", found.artifact_location, artifacts)
             return found.experiment_id
         # Without this tag, the UI opens on its pages for language models.
         return self.client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})

@@ -17,7 +17,7 @@ from chexds import __version__
 from chexds.data.index import index_text, read_index
 from chexds.data.labels import Labels, is_finding
 from chexds.data.shards import Shards
-from chexds.data.splits import make_split, split_name
+from chexds.data.splits import make_split, split_name, with_fold
 from chexds.errors import ChexdsError
 from chexds.experiment.config import RECORD, config_values, parse_config, read_yaml
 from chexds.experiment.member_folder import MemberFolder
@@ -25,6 +25,8 @@ from chexds.experiment.settings import Config
 from chexds.storage import check_version, fingerprint, locked, read_json, write_text
 
 FORMAT_VERSION = 1
+REPEATS = "repeats.json"
+FOLD = ", fold "
 LIBRARIES = {"torch", "timm", "accelerate", "numpy", "scipy", "pillow", "scikit-learn", "xgboost", "xgboost-cpu"}
 
 
@@ -51,6 +53,10 @@ class RunFolder:
         self.tables, self.figures = path / "tables", path / "figures"
         self._config = path / "config.yaml"
         self._labels = path / "labels.csv"
+        above = path.resolve().parent
+        self.home = above.parent if above.name == "repeats" and above.with_name(REPEATS).exists() else path
+        """The folder that holds its MLflow store, which the repeats of a run share."""
+        self.name = "/".join(folder.resolve().name for folder in dict.fromkeys([self.home, path]))
 
     def member(self, name: str) -> MemberFolder:
         return MemberFolder(self.path / "members" / name)
@@ -60,9 +66,16 @@ class RunFolder:
         return [MemberFolder(path) for path in sorted(self.path.glob("members/*/"))]
 
     def record(self) -> dict[str, Any]:
+        self._refuse_repeats()
         if not self._config.is_file():
             raise ChexdsError(f"{self.path} is not a run folder: it has no config.yaml.")
         return check_version(self._config, read_yaml(self._config).get(RECORD), FORMAT_VERSION)
+
+    def _refuse_repeats(self) -> None:
+        if (self.path / REPEATS).exists():
+            raise ChexdsError(
+                f"{self.path} holds a run per seed or fold. Give its --seeds and --folds, or name one of those runs."
+            )
 
     def config(self) -> Config:
         self.record()
@@ -82,8 +95,14 @@ class RunFolder:
         current = all(self.member(name).record().get("id") == id for name, id in results.get("attempts", {}).items())
         return results if current else {}
 
-    def open(self, config: Config, shards: Shards, split: str | None, names: Sequence[str]) -> RunData:
-        """Start or continue the run, to train the members `names`. With no `split`, it keeps its own or the shards'."""
+    def open(
+        self, config: Config, shards: Shards, split: str | None, names: Sequence[str], fold: tuple[int, int] = (0, 1)
+    ) -> RunData:
+        """Start or continue the run, to train the members `names`. With no `split`, it keeps its own or the shards'.
+
+        `fold` is which of how many folds to validate on.
+        """
+        self._refuse_repeats()
         if shards.size < config.data.size:
             raise ChexdsError(
                 f"{shards.folder} holds {shards.size} px images, and data.size is {config.data.size}. "
@@ -94,7 +113,7 @@ class RunFolder:
             if self._labels.exists() and not self._config.exists():
                 raise ChexdsError(f"{self._labels} would be replaced by the run's own. Choose another --out.")
             old = self.record() if self._config.exists() else {}
-            data = self._choose_data(config, shards, split, old)
+            data = self._choose_data(config, shards, split, fold, old)
             config = self._with_begun_members(config, names, data, shards.fingerprint == old.get("shards"))
             same = old.get("data") == data.fingerprint and self._labels.exists()
             record = {
@@ -117,7 +136,9 @@ class RunFolder:
                 write_text(self._labels, index_text(data.labels, data.parts))
         return data
 
-    def _choose_data(self, config: Config, shards: Shards, split: str | None, old: dict[str, Any]) -> RunData:
+    def _choose_data(
+        self, config: Config, shards: Shards, split: str | None, fold: tuple[int, int], old: dict[str, Any]
+    ) -> RunData:
         labels, seed = shards.labels, config.data.split_seed
         if split is not None:
             parts, name = make_split(labels, split, seed, shards.folder), split_name(split)
@@ -128,6 +149,9 @@ class RunFolder:
             parts, name, seed = shards.parts, shards.manifest["split"]["name"], shards.manifest["split"]["seed"]
         if config.data.split_seed not in {0, seed}:
             raise ChexdsError("data.split_seed changes nothing unless the run splits anew. Add --split.")
+        if fold[1] > 1:
+            parts = with_fold(labels, parts, *fold, seed)
+            name = f"{name.partition(FOLD)[0]}{FOLD}{fold[0] + 1} of {fold[1]}"
         if not config.data.no_finding:
             if not (findings := list(filter(is_finding, labels.classes))):
                 raise ChexdsError("data.no_finding=false leaves no class to predict.")

@@ -118,6 +118,18 @@ class Ensemble:
 
 
 @dataclass(frozen=True)
+class Job:
+    """How the work is run. None of it decides a member's weights, so it may change between attempts."""
+
+    checkpoint_minutes: Amount = 10.0
+    """Save within an epoch this often, as well as after each."""
+    zero: Annotated[int, Between(0, 2)] = 0
+    """The stage of DeepSpeed's ZeRO, or 0 for DDP."""
+    scratch: str | None = None
+    """A folder on each node's own disk, to which the shards are copied. It may name environment variables."""
+
+
+@dataclass(frozen=True)
 class Config:
     name: str = "chexds"
     """The MLflow experiment."""
@@ -129,4 +141,5 @@ class Config:
     data: Data = Data()
     train: Train = Train()
     ensemble: Ensemble = Ensemble()
+    job: Job = Job()
     members: dict[str, Member | Classical] = field(default_factory=dict)

@@ -23,6 +23,8 @@ QUIET_MLFLOW = {
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
 }
 DONE = b"done\n"
+PATIENCE = {"finished": 90, "cut short": 10}
+"""Seconds that a job's end waits for a server."""
 
 
 def server_uri() -> str | None:
@@ -30,11 +32,20 @@ def server_uri() -> str | None:
 
 
 def tracking_uri(run: RunFolder) -> str:
-    return server_uri() or f"sqlite:///{quote(str(run.path.resolve()))}/mlflow.db"
+    return server_uri() or f"sqlite:///{quote(str(run.home.resolve()))}/mlflow.db"
+
+
+def safe_to_share(run: RunFolder) -> bool:
+    """Whether this process may write to the store. SQLite corrupts when array tasks on several nodes do."""
+    return not ("SLURM_ARRAY_TASK_ID" in os.environ and tracking_uri(run).startswith("sqlite"))
 
 
 def without_password(text: str) -> str:
     return re.sub(r"://[^/@\s]+@", "://", text)
+
+
+def behind(run: RunFolder, reason: str) -> str:
+    return f"MLflow is not up to date ({reason}). Nothing is lost: `chexds track {run.home}` catches up."
 
 
 def how_to_open(run: RunFolder) -> str:
@@ -56,7 +67,7 @@ class Tracker:
 
     def __init__(self, run: RunFolder, enabled: bool = True) -> None:
         self._command = [sys.executable, "-m", "chexds.track", "--follow", str(run.path.resolve())]
-        self._enabled = enabled
+        self._run, self._enabled = run, enabled and safe_to_share(run)
         self._process: subprocess.Popen[bytes] | None = None
 
     def update(self) -> None:
@@ -78,4 +89,10 @@ class Tracker:
         if error is None:
             self._send(DONE)
         if self._process:
-            self._process.communicate()
+            remote = not tracking_uri(self._run).startswith("sqlite")
+            try:
+                self._process.communicate(timeout=PATIENCE["cut short" if error else "finished"] if remote else None)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                self._process.wait()
+                print(f"warning: {behind(self._run, 'the server is slow')}", file=sys.stderr)

@@ -1,12 +1,14 @@
-"""Tensors on disk: safetensors with a versioned JSON description, so that nothing stored is a pickle."""
+"""Tensors on disk: safetensors with a versioned JSON description and a checksum, so that nothing stored is a pickle."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from chexds.errors import ChexdsError
@@ -15,24 +17,32 @@ from chexds.storage import check_version, replacing
 FORMAT_VERSION = 1
 
 
+class Damaged(ChexdsError):
+    """A file that is not as it was written."""
+
+
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> None:
-    metadata = {"chexds": json.dumps({"format_version": FORMAT_VERSION, **description})}
-    # Copies, since safetensors takes neither channels-last nor shared tensors.
     plain = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    text = json.dumps({"format_version": FORMAT_VERSION, **description})
+    # Not safetensors' save_file, whose files only their owner can read, and whose drafts a killed job leaves behind.
     with replacing(path) as draft:
-        draft.touch()
-        usual = draft.stat().st_mode  # safetensors makes its files private, which would lock out the user's group.
-        try:
-            save_file(plain, draft, metadata)
-        except SafetensorError as error:
-            raise ChexdsError(f"Cannot write {path}: {error}.") from error
-        draft.chmod(usual)
+        draft.write_bytes(save(plain, {"chexds": f"{_checksum(text, plain)} {text}"}))
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safe_open(path, "pt") as file:
-            description = check_version(path, json.loads((file.metadata() or {}).get("chexds", "{}")), FORMAT_VERSION)
-            return {name: file.get_tensor(name) for name in file.keys()}, description  # noqa: SIM118
+            expected, _, text = (file.metadata() or {}).get("chexds", "").partition(" ")
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(text, tensors) != expected:
+            raise SafetensorError("its checksum differs")
     except SafetensorError as error:
-        raise ChexdsError(f"{path} is damaged ({error}). Restore it, or delete its folder to train anew.") from error
+        raise Damaged(f"{path} is damaged ({error}). Restore it, or delete its folder to train anew.") from error
+    return tensors, check_version(path, json.loads(text), FORMAT_VERSION)
+
+
+def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
+    crc = zlib.crc32(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, zlib.crc32(name.encode(), crc))
+    return f"{crc:08x}"

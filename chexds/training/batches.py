@@ -90,20 +90,26 @@ class Layout:
         return np.array_split(batch, self.ranks * self.pieces)[self.rank :: self.ranks]
 
 
-def seed_dropout(member: Member, epoch: int, layout: Layout) -> None:
+def _seed_dropout(device: torch.device, *place: int) -> None:
     """Make torch's random numbers depend on nothing that came before, so a resumed run repeats an undisturbed one."""
-    torch.manual_seed(np.random.SeedSequence([member.seed, epoch, layout.rank]).generate_state(1)[0])
+    seed = int(np.random.SeedSequence(place).generate_state(1)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
 
 
-def epoch_steps(images: Images, member: Member, epoch: int, layout: Layout) -> Iterator[list[Piece]]:
-    """This rank's pieces for each step. Order and augmentation depend on (seed, epoch, image), and not on the layout.
+def epoch_steps(images: Images, member: Member, epoch: int, layout: Layout, first: int = 0) -> Iterator[list[Piece]]:
+    """This rank's pieces for each step from `first` on, with torch's random numbers seeded for that step.
 
+    Order and augmentation depend on (seed, epoch, image), and not on the layout.
     The images left over after the last whole batch, which differ each epoch, are skipped: all steps have one shape.
     """
     rng = np.random.default_rng([member.seed, epoch])
     order = rng.permutation(len(images))
     transforms = draw_transforms(len(images), member, rng)
-    for batch in order[: len(order) - len(order) % layout.batch].reshape(-1, layout.batch):
+    batches = order[: len(order) - len(order) % layout.batch].reshape(-1, layout.batch)
+    for step, batch in enumerate(batches[first:], first):
+        _seed_dropout(images.device, member.seed, epoch, step, layout.rank)
         yield [
             Piece(
                 augment(images.take(positions), images.upload(transforms[positions])),

@@ -1,5 +1,6 @@
-"""Everything that training needs to continue, in one file."""
+"""Everything that training needs to continue, in one file. Random numbers need no place: they follow from the step."""
 
+import sys
 from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
@@ -7,27 +8,55 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from chexds.models.weights import load_tensors, save_tensors
+from chexds.experiment.member_folder import MemberFolder
+from chexds.models.weights import Damaged, load_tensors, save_tensors
 from chexds.training.progress import Progress
 
 OptimizerState = dict[Tensor, dict[str, Tensor]]
+Weights = dict[str, Tensor]
 
 
-def save_checkpoint(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, progress: Progress) -> None:
+def copy_weights(model: nn.Module) -> Weights:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+
+
+def save_checkpoint(
+    folder: MemberFolder, model: nn.Module, moments: OptimizerState, progress: Progress, best: Weights
+) -> None:
+    """The checkpoint that was there becomes the one to fall back to."""
     tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
+    if not progress.at_best:
+        tensors |= {f"best/{name}": tensor for name, tensor in best.items()}
     for name, parameter in model.named_parameters():
-        tensors |= {f"{kind}/{name}": tensor for kind, tensor in optimizer.state.get(parameter, {}).items()}
-    save_tensors(path, tensors, {"progress": asdict(progress)})
+        tensors |= {f"{kind}/{name}": tensor for kind, tensor in moments.get(parameter, {}).items()}
+    if folder.checkpoint.exists():
+        folder.checkpoint.replace(folder.earlier_checkpoint)
+    save_tensors(folder.checkpoint, tensors, {"progress": asdict(progress)})
 
 
-def load_checkpoint(path: Path, model: nn.Module) -> tuple[Progress, OptimizerState]:
-    """Load the model's weights. The state that is returned goes into `optimizer.state`."""
+def newest_checkpoint(folder: MemberFolder) -> Path | None:
+    """The one to resume from. A damaged one is dropped if the one before it is whole."""
+    found = folder.checkpoints()
+    if len(found) > 1:
+        try:
+            load_tensors(found[0])
+        except Damaged:
+            load_tensors(found[1])
+            print(f"warning: {found[0]} is damaged. Resuming from the checkpoint before it.", file=sys.stderr)
+            found.pop(0).unlink()
+    return found[0] if found else None
+
+
+def load_checkpoint(path: Path, model: nn.Module) -> tuple[Progress, OptimizerState, Weights]:
+    """Load the model's weights. Return the progress, what goes into `optimizer.state`, and the best weights."""
     tensors, description = load_tensors(path)
+    progress = Progress(**description["progress"])
     kinds: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         kind, _, name = key.partition("/")
         kinds[kind][name] = tensor
     model.load_state_dict(kinds.pop("model"))
+    best = copy_weights(model) if progress.at_best else {name: t.clone() for name, t in kinds.pop("best", {}).items()}
     parameters = dict(model.named_parameters())
     state: OptimizerState = {}
     for kind, saved in kinds.items():
@@ -36,4 +65,4 @@ def load_checkpoint(path: Path, model: nn.Module) -> tuple[Progress, OptimizerSt
             # The fused optimizer walks memory in order, so a moment must be laid out as its parameter is.
             home = torch.empty((), device=parameter.device) if kind == "step" else torch.empty_like(parameter)
             state.setdefault(parameter, {})[kind] = home.copy_(tensor)
-    return Progress(**description["progress"]), state
+    return progress, state, best

@@ -5,6 +5,7 @@ from dataclasses import asdict
 import numpy as np
 import torch
 
+from chexds import stopping
 from chexds.errors import ChexdsError
 from chexds.experiment.member_folder import MemberFolder
 from chexds.experiment.settings import Classical, Member
@@ -42,7 +43,8 @@ def train_classical(
     if not ranks.is_main:
         return {}
 
-    trees = fit_trees(member.model, features["train"], images["train"].targets, member.trees, member.seed)
+    with stopping.listening(defer=False):  # A fit has nothing to save.
+        trees = fit_trees(member.model, features["train"], images["train"].targets, member.trees, member.seed)
     tensors = {name: torch.from_numpy(array) for name, array in trees.arrays.items()}
     save_tensors(folder.weights, tensors, {"classes": about["classes"], "settings": asdict(member)})
     folder.note(setup={"feature_count": features["train"].shape[1], "ranks": ranks.count})

@@ -5,34 +5,35 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch.optim import Optimizer
 from tqdm import tqdm
 
-from chexds.data.tables import csv_text
 from chexds.errors import ChexdsError
 from chexds.evaluation.metrics import summarise
-from chexds.evaluation.plots import range_test_figure, save_figure
 from chexds.experiment.member_folder import MemberFolder
 from chexds.experiment.settings import Member
 from chexds.models.classifier import Classifier
 from chexds.models.losses import Loss
-from chexds.models.weights import load_tensors, save_tensors
-from chexds.storage import write_text
-from chexds.training.batches import Images, Layout, epoch_steps, seed_dropout
-from chexds.training.checkpoints import OptimizerState, load_checkpoint, save_checkpoint
+from chexds.models.weights import save_tensors
+from chexds.stopping import Stopped
+from chexds.training.batches import Images, Layout, epoch_steps
+from chexds.training.checkpoints import OptimizerState, Weights, copy_weights, load_checkpoint, save_checkpoint
+from chexds.training.engines import optimizing
+from chexds.training.lookout import Lookout
 from chexds.training.progress import Progress
-from chexds.training.range_test import Curve, choose_rate, range_test
+from chexds.training.range_test import choose_rate, range_test, record_range_test
 from chexds.training.ranks import Ranks
-from chexds.training.schedule import create_optimizer, one_cycle
+from chexds.training.schedule import one_cycle
 from chexds.training.scoring import probabilities, score
 from chexds.training.stages import FINAL_SHARE, Stage, plan_stages
 from chexds.training.step import train_step
 
-CHECK_EVERY = 50
-"""Steps between looks at the loss. A look waits for the device, so it is rare, and always precedes a save."""
+NOTE_SECONDS = 15
+"""How often `chexds status` gets news within an epoch."""
 
 
 class Loop:
@@ -49,112 +50,132 @@ class Loop:
         self.model, self.member, self.classes, self.images = model, member, classes, images
         self.layout, self.ranks, self.folder = layout, ranks, folder
         self.loss = Loss(member, torch.from_numpy(images["train"].targets.mean(axis=0))).to(ranks.device)
+        self.steps = len(images["train"]) // layout.batch
         self.progress = Progress()
+        self.best: Weights = {}
 
-    def fit(self, resume: bool, after_epoch: Callable[[], None]) -> None:
+    def fit(self, checkpoint: Path | None, after_epoch: Callable[[], None]) -> None:
         """Train through all stages, and leave the model with its best weights."""
         moments: OptimizerState = {}
-        if resume:
-            self.progress, moments = load_checkpoint(self.folder.checkpoint, self.model)
-            self.ranks.on_main(self._publish)
+        if checkpoint:
+            self.progress, moments, self.best = load_checkpoint(checkpoint, self.model)
+            self.ranks.on_main(self._publish)  # The job may have ended between the checkpoint and what follows from it.
         for stage in plan_stages(self.member):
             if stage.name not in self.progress.rates:
                 if stage.from_best:
-                    self._load_best()
+                    self.model.load_state_dict(self.best)
                 self.progress.begin(stage.name, self._peak_rate(stage))
             if stage.name == self.progress.stage:
                 self._train_stage(stage, moments, after_epoch)
-                moments = {}
-        self._load_best()
-
-    def _load_best(self) -> None:
-        self.model.load_state_dict(load_tensors(self.folder.weights)[0])
+        self.model.load_state_dict(self.best)
 
     def _peak_rate(self, stage: Stage) -> float:
         if self.progress.stage and not stage.from_best:
             return self.progress.rates[self.progress.stage]
         if self.member.lr != "auto":
             return self.member.lr * (FINAL_SHARE if stage.from_best else 1)
+        number = 2 if stage.from_best else 1
+        self.ranks.on_main(lambda: self.folder.note(now={**self._now(), "stage": f"range test {number}"}))
         self.model.thaw(backbone=True)  # even for the head's stage, since the main stage keeps its rate
         losses = range_test(self.model, self.loss, self.images["train"], self.member, self.layout, self.ranks)
         self._require_finite(losses[0], "The loss")
-        return self.ranks.on_main(lambda: self._record_range_test(choose_rate(losses), 2 if stage.from_best else 1))
-
-    def _record_range_test(self, curve: Curve, number: int) -> float:
-        path = self.folder.path / f"range_test_{number}.csv"
-        write_text(path, csv_text({"lr": curve.rates, "loss": curve.losses, "smoothed": curve.smoothed}))
-        title = f"{self.folder.name}: range test {number}"
-        save_figure(range_test_figure(title, curve.rates, curve.losses, curve.smoothed, curve.choice), path, ["png"])
-        print(f"  range test {number}: lr {curve.choice:.2e}", flush=True)
-        return curve.choice
+        return self.ranks.on_main(lambda: record_range_test(choose_rate(losses), self.folder, number))
 
     def _train_stage(self, stage: Stage, moments: OptimizerState, after_epoch: Callable[[], None]) -> None:
         self.model.thaw(stage.trains_backbone)
-        wrapped, optimizer = self.ranks.wrap(self.model), create_optimizer(self.model, self.member)
-        optimizer.state.update(moments)
-        while not self.progress.stage_ended(stage.epochs, self.member.patience):
-            training = self._train_epoch(wrapped, optimizer, stage)
-            self.ranks.share_buffers(self.model)
-            # Rank 0 judges the epoch for all, so that they cannot disagree on stopping.
-            self.progress = self.ranks.on_main(
-                partial(self._close_epoch, stage, optimizer, training, self.logits("val"))
-            )
-            after_epoch()
+        with optimizing(self.model, self.member, self.ranks, moments) as (wrapped, optimizer):
+            while not self.progress.stage_ended(stage.epochs, self.member.patience):
+                try:
+                    self._train_epoch(wrapped, optimizer, stage)
+                    self.ranks.share_buffers(self.model)
+                    logits = self.logits("val")
+                except Stopped:
+                    self._save(optimizer)
+                    raise
+                # Rank 0 judges the epoch for all, so that they cannot disagree on stopping.
+                self.progress = self.ranks.on_main(partial(self._close_epoch, stage, logits))
+                if self.progress.at_best:
+                    self.best = copy_weights(self.model)
+                self._save(optimizer)
+                self.ranks.on_main(partial(self._publish, self.progress.at_best))
+                after_epoch()
 
     def logits(self, split: str) -> np.ndarray:
         logits = score(self.model, self.images[split], self.layout.largest, self.ranks)
         self._require_finite(float(logits.sum()), f"A {split} prediction")
         return logits
 
-    def _train_epoch(self, wrapped: torch.nn.Module, optimizer: Optimizer, stage: Stage) -> dict[str, float]:
-        epoch, steps = self.progress.epoch, len(self.images["train"]) // self.layout.batch
-        peak, done = self.progress.rates[stage.name], self.progress.stage_epoch * steps
-        seed_dropout(self.member, epoch, self.layout)
+    def _rate(self, stage: Stage, step: int) -> float:
+        done = self.progress.stage_epoch * self.steps + step
+        return self.progress.rates[stage.name] * one_cycle(done, stage.epochs * self.steps, self.member.warmup)
+
+    def _train_epoch(self, wrapped: torch.nn.Module, optimizer: Optimizer, stage: Stage) -> None:
+        progress, first = self.progress, self.progress.step
         wrapped.train()
-        total = torch.zeros((), device=self.ranks.device)
-        started = time.perf_counter()
-        batches = epoch_steps(self.images["train"], self.member, epoch, self.layout)
-        title = f"{self.folder.name}, epoch {epoch + 1}"
-        bar = tqdm(batches, title, steps, leave=False, unit=" steps", disable=None if self.ranks.is_main else True)
-        for step, pieces in enumerate(bar):
-            rate = peak * one_cycle(done + step, stage.epochs * steps, self.member.warmup)
-            total += train_step(wrapped, self.loss, optimizer, pieces, rate)
-            if (step + 1) % CHECK_EVERY == 0 or step + 1 == steps:
-                mean = sum(self.ranks.gather(total.item())) / self.ranks.count / (step + 1)
-                self._require_finite(mean, "The loss")
-        speed = steps * self.layout.batch / (time.perf_counter() - started)
-        return {"train_loss": mean, "lr": rate, "images_per_second": speed}
+        batches = epoch_steps(self.images["train"], self.member, progress.epoch, self.layout, first)
+        title, hidden = f"{self.folder.name}, epoch {progress.epoch + 1}", None if self.ranks.is_main else True
+        bar = tqdm(batches, title, self.steps, leave=False, unit=" steps", disable=hidden, initial=first)
+        lookout, saved, noted = Lookout(self.ranks), progress.seconds, -math.inf
+        for step, pieces in enumerate(bar, first):
+            loss = train_step(wrapped, self.loss, optimizer, pieces, self._rate(stage, step))
+            if not (look := lookout.after_step(loss, last=step + 1 == self.steps)):
+                continue
+            self._require_finite(look.loss, "The loss")
+            progress.advance(step + 1, look.loss, look.seconds)
+            if progress.seconds - noted >= NOTE_SECONDS:
+                self.ranks.on_main(lambda: self.folder.note(now=self._now()))
+                noted = progress.seconds
+            self.ranks.stop_if_asked()
+            if progress.seconds - saved >= 60 * self.ranks.job.checkpoint_minutes:
+                self._save(optimizer)
+                saved = progress.seconds
 
     def _require_finite(self, value: float, what: str) -> None:
         if not math.isfinite(value):
-            done = self.progress.epoch
-            kept = f" The checkpoint of epoch {done} in {self.folder.path} is intact." if done else ""
-            raise ChexdsError(f"{what} is not finite in epoch {done + 1} of {self.folder.name}.{kept} Lower its lr.")
+            kept = f" The last checkpoint in {self.folder.path} is intact." if self.folder.checkpoints() else ""
+            where = f"epoch {self.progress.epoch + 1} of {self.folder.name}"
+            raise ChexdsError(f"{what} is not finite in {where}.{kept} Lower its lr.")
 
-    def _close_epoch(
-        self, stage: Stage, optimizer: Optimizer, training: dict[str, float], logits: np.ndarray
-    ) -> Progress:
-        targets = self.images["val"].targets
-        loss = self.loss(*(torch.from_numpy(array).to(self.ranks.device) for array in (logits, targets))).item()
-        # A last step can spoil weights or statistics after the last loss was computed.
+    def _require_finite_weights(self) -> None:
+        """A step can spoil weights or statistics after its loss was computed."""
         finite = torch.stack([tensor.isfinite().all() for tensor in self.model.state_dict().values()]).all()
-        self._require_finite(loss if finite else math.nan, "The loss")
+        self._require_finite(0 if finite else math.nan, "A weight")
+
+    def _close_epoch(self, stage: Stage, logits: np.ndarray) -> Progress:
+        progress, targets = self.progress, self.images["val"].targets
+        loss = self.loss(*(torch.from_numpy(array).to(self.ranks.device) for array in (logits, targets))).item()
+        self._require_finite(loss, "The loss")
+        self._require_finite_weights()
         auroc = summarise(self.classes, targets, probabilities(logits))["mean_auroc"]
-        self.progress.record({**training, "val_loss": loss, "val_auroc": auroc, "time": time.time()}, self.member)
-        save_checkpoint(self.folder.checkpoint, self.model, optimizer, self.progress)
-        self._publish()
+        train_loss, speed = progress.loss / self.steps, self.steps * self.layout.batch / progress.seconds
+        training = {"train_loss": train_loss, "lr": self._rate(stage, self.steps - 1), "images_per_second": speed}
+        progress.record({**training, "val_loss": loss, "val_auroc": auroc, "time": time.time()}, self.member)
         print(
-            f"  {stage.name} {self.progress.stage_epoch}/{stage.epochs}: train loss {training['train_loss']:.4f}, "
+            f"  {stage.name} {progress.stage_epoch}/{stage.epochs}: train loss {train_loss:.4f}, "
             f"val loss {loss:.4f}, val AUROC {'n/a' if auroc is None else format(auroc, '.4f')}, "
-            f"{training['images_per_second']:,.0f} images/s"
-            + (", best" if self.progress.best_epoch == self.progress.epoch else ""),
+            f"{speed:,.0f} images/s" + (", best" if progress.at_best else ""),
             flush=True,
         )
-        return self.progress
+        return progress
 
-    def _publish(self) -> None:
-        """Write what follows from the checkpoint. Resuming repeats this, in case the job ended in between."""
-        if self.progress.best_epoch == self.progress.epoch:
-            description = {"classes": self.classes, "settings": asdict(self.member), "epoch": self.progress.epoch}
-            save_tensors(self.folder.weights, self.model.state_dict(), description)
-        self.folder.write_history(self.progress.history)
+    def _save(self, optimizer: Optimizer) -> None:
+        moments = optimizer.state  # on every rank, since under ZeRO this gathers them
+
+        def save() -> None:
+            if self.progress.step:
+                self._require_finite_weights()
+            save_checkpoint(self.folder, self.model, moments, self.progress, self.best)
+            self.folder.note(now=self._now())
+
+        self.ranks.on_main(save)
+
+    def _now(self) -> dict[str, object]:
+        return self.progress.summary(plan_stages(self.member), self.steps, self.layout.batch)
+
+    def _publish(self, weights: bool = True) -> None:
+        """Write what follows from the checkpoint."""
+        if weights and self.best:
+            about = {"classes": self.classes, "settings": asdict(self.member), "epoch": self.progress.best_epoch}
+            save_tensors(self.folder.weights, self.best, about)
+        if self.progress.history:
+            self.folder.write_history(self.progress.history)

@@ -1,9 +1,11 @@
 """How far a member has come, and the rules for keeping weights and for stopping."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from chexds.experiment.settings import Train
+from chexds.training.stages import Stage
 
 
 @dataclass
@@ -13,6 +15,11 @@ class Progress:
     epoch: int = 0
     """Epochs finished, over all stages."""
     stage_epoch: int = 0
+    step: int = 0
+    """Steps taken in the epoch after those."""
+    loss: float = 0.0
+    seconds: float = 0.0
+    """Both summed over those steps."""
     best_epoch: int = 0
     best_loss: float | None = None
     reference_loss: float | None = None
@@ -25,6 +32,14 @@ class Progress:
     def stage(self) -> str | None:
         return next(reversed(self.rates), None)
 
+    @property
+    def at_best(self) -> bool:
+        """Whether the best weights are those of this very moment."""
+        return 0 < self.best_epoch == self.epoch and not self.step
+
+    def advance(self, step: int, loss: float, seconds: float) -> None:
+        self.step, self.loss, self.seconds = step, self.loss + loss, self.seconds + seconds
+
     def begin(self, stage: str, rate: float) -> None:
         self.rates[stage] = rate
         self.stage_epoch = self.stale = 0
@@ -33,6 +48,7 @@ class Progress:
         """Count one more epoch, with its measurements."""
         self.epoch += 1
         self.stage_epoch += 1
+        self.step, self.loss, self.seconds = 0, 0.0, 0.0
         self.history.append({"epoch": self.epoch, "stage": self.stage, **row})
         loss = row["val_loss"]
         if self.best_loss is None or loss < self.best_loss - settings.keep_delta:
@@ -44,3 +60,18 @@ class Progress:
 
     def stage_ended(self, epochs: int, patience: int) -> bool:
         return self.stage_epoch >= epochs or self.stale >= patience
+
+    def summary(self, stages: Sequence[Stage], steps: int, batch: int) -> dict[str, Any]:
+        """What `chexds status` shows. An epoch has `steps`. The time left supposes that no stage ends early."""
+        own = next((stage.epochs for stage in stages if stage.name == self.stage), 0)
+        epochs = own - self.stage_epoch + sum(stage.epochs for stage in stages if stage.name not in self.rates)
+        last = self.history[-1]["images_per_second"] if self.history else None
+        speed = self.step * batch / self.seconds if self.step else last
+        return {
+            "stage": self.stage,
+            "epoch": self.epoch + self.step / steps,
+            "epochs": self.epoch + epochs,
+            "best_val_auroc": self.history[self.best_epoch - 1]["val_auroc"] if self.best_epoch else None,
+            "images_per_second": speed,
+            "seconds_left": speed and (epochs * steps - self.step) * batch / speed,
+        }

@@ -8,11 +8,16 @@ import numpy as np
 import torch
 from torch import nn
 
+from chexds.data.tables import csv_text
+from chexds.evaluation.plots import range_test_figure, save_figure
+from chexds.experiment.member_folder import MemberFolder
 from chexds.experiment.settings import Member
 from chexds.models.classifier import Classifier
-from chexds.training.batches import Images, Layout, Piece, epoch_steps, seed_dropout
+from chexds.storage import write_text
+from chexds.training.batches import Images, Layout, Piece, epoch_steps
+from chexds.training.checkpoints import copy_weights
+from chexds.training.engines import optimizing
 from chexds.training.ranks import Ranks
-from chexds.training.schedule import create_optimizer
 from chexds.training.step import train_step
 
 RATES = np.geomspace(1e-7, 1e-1, 100)
@@ -44,7 +49,6 @@ def range_test(
     """
 
     def batches() -> Iterator[list[Piece]]:
-        seed_dropout(member, FIRST_EPOCH, layout)
         steps = (pieces for epoch in count(FIRST_EPOCH) for pieces in epoch_steps(images, member, epoch, layout))
         return islice(steps, len(RATES))
 
@@ -54,17 +58,21 @@ def range_test(
     def over_ranks(values: list[torch.Tensor]) -> np.ndarray:
         return np.mean(ranks.gather(torch.stack(values).tolist()), axis=0)
 
-    saved = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+    saved, references, values = copy_weights(model), [], []
     model.train()
     with torch.no_grad():
-        before = over_ranks([untouched_loss(pieces) for pieces in batches()])
-    wrapped, optimizer, values = ranks.wrap(model), create_optimizer(model, member), []
-    for rate, pieces in zip(RATES.tolist(), batches(), strict=True):
-        values.append(train_step(wrapped, loss, optimizer, pieces, rate))
-        if len(values) % CHECK_EVERY == 0:
-            losses = over_ranks(values) - before[: len(values)] + before.mean()
-            if not np.median(losses[-CHECK_EVERY:]) < DIVERGED * before.mean():
-                break
+        for pieces in batches():
+            references.append(untouched_loss(pieces))
+            ranks.stop_if_asked()
+    before = over_ranks(references)
+    with optimizing(model, member, ranks, {}) as (wrapped, optimizer):
+        for rate, pieces in zip(RATES.tolist(), batches(), strict=True):
+            values.append(train_step(wrapped, loss, optimizer, pieces, rate))
+            ranks.stop_if_asked()
+            if len(values) % CHECK_EVERY == 0:
+                losses = over_ranks(values) - before[: len(values)] + before.mean()
+                if not np.median(losses[-CHECK_EVERY:]) < DIVERGED * before.mean():
+                    break
     model.zero_grad()
     model.load_state_dict(saved)
     return losses
@@ -73,7 +81,8 @@ def range_test(
 def choose_rate(losses: np.ndarray) -> Curve:
     """The middle of the steepest descent of the smoothed loss. losses (steps,) must begin with a finite one.
 
-    A model that has converged shows no descent. It gets a tenth of the rate at which its loss starts to climb.
+    It is at most a tenth of the rate at which the loss starts to climb. A model that has converged shows no descent,
+    and gets that.
     """
     from scipy.ndimage import gaussian_filter1d
 
@@ -84,12 +93,23 @@ def choose_rate(losses: np.ndarray) -> Curve:
     # A second descent, after a climb, is not to be trusted.
     turn = int(climbed[0]) if len(climbed) else len(losses) - 1
     lowest = int(smoothed[: turn + 1].argmin())
+    limit = float(rates[turn]) / 10
     if smoothed[lowest] >= (1 - NOTICEABLE) * start:
-        return Curve(rates, losses, smoothed, float(rates[turn]) / 10)
+        return Curve(rates, losses, smoothed, limit)
     fall = -np.gradient(smoothed)[: lowest + 1]
     first = last = int(fall.argmax())
     while first > 0 and fall[first - 1] >= fall.max() / 2:
         first -= 1
     while last < lowest and fall[last + 1] >= fall.max() / 2:
         last += 1
-    return Curve(rates, losses, smoothed, float(np.sqrt(rates[first] * rates[last])))
+    return Curve(rates, losses, smoothed, min(limit, float(np.sqrt(rates[first] * rates[last]))))
+
+
+def record_range_test(curve: Curve, folder: MemberFolder, number: int) -> float:
+    """Write the curve and its plot, and return the chosen rate."""
+    path = folder.path / f"range_test_{number}.csv"
+    write_text(path, csv_text({"lr": curve.rates, "loss": curve.losses, "smoothed": curve.smoothed}))
+    title = f"{folder.name}: range test {number}"
+    save_figure(range_test_figure(title, curve.rates, curve.losses, curve.smoothed, curve.choice), path, ["png"])
+    print(f"  range test {number}: lr {curve.choice:.2e}", flush=True)
+    return curve.choice

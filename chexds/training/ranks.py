@@ -1,22 +1,41 @@
 """The processes that train one member together. One process alone is a group of one."""
 
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
-from accelerate.utils import broadcast_object_list, gather_object
+from accelerate.utils import gather_object
 from torch import nn
 
+from chexds import stopping
 from chexds.errors import ChexdsError
+from chexds.experiment.settings import Job
+from chexds.training.pulse import LOST, Pulse
 
 Value = TypeVar("Value")
 
 
+def require_deepspeed() -> None:
+    if not find_spec("deepspeed"):
+        raise ChexdsError("ZeRO needs DeepSpeed. Install chexds with its deepspeed extra, or set job.zero=0.")
+
+
 class Ranks:
-    def __init__(self) -> None:
+    def __init__(self, job: Job = Job()) -> None:  # noqa: B008
+        self.job, zero = job, job.zero
+        # Accelerate's own DeepSpeed plugin needs Transformers, and joins no group on CPUs. Only the stage is taken.
+        if os.environ.pop("ACCELERATE_USE_DEEPSPEED", "") == "true":
+            zero = zero or int(os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", 2))
+        if zero > 2:
+            raise ChexdsError(f"The launch config asks for ZeRO stage {zero}, and chexds has stages 1 and 2.")
+        if zero:
+            require_deepspeed()
         self.accelerator = Accelerator(
             # Without this, processes on a machine with no GPU each train alone, as rank 0 of 1.
             cpu=not torch.cuda.is_available(),
@@ -36,12 +55,15 @@ class Ranks:
                 f"{launched} processes were launched, but this one is in a group of {self.count}. "
                 "Start them with `accelerate launch` and a config from launch/."
             )
+        self.zero = zero if self.count > 1 else 0
+        self._pulse = Pulse(self.rank, self.count) if self.count > 1 else None
 
     def wrap(self, model: nn.Module) -> nn.Module:
         """The model as one whose gradients are averaged over ranks. Wrap it again after thawing parameters."""
         if self.count > 1:
             self.accelerator.free_memory()  # lets go of the wrapper before
-        return self.accelerator.prepare_model(model)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's, about Accelerate's call
+            return self.accelerator.prepare_model(model)
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
@@ -49,16 +71,38 @@ class Ranks:
 
     def on_main(self, decide: Callable[[], Value]) -> Value:
         """Call `decide` on rank 0 alone. All ranks get its result, or its error."""
+        return self._on(0, decide)
+
+    def on_each_node(self, decide: Callable[[], Value]) -> Value:
+        """Call `decide` on each node's first rank. All ranks get their own node's result, or any node's error."""
+        return self._on(self.rank - self.accelerator.local_process_index, decide)
+
+    def _on(self, leader: int, decide: Callable[[], Value]) -> Value:
         outcome: list[Any] = [None, None]
-        if self.is_main:
+        if self.rank == leader:
             try:
                 outcome[0] = decide()
             except (ChexdsError, OSError) as error:
                 outcome[1] = error
-        result, failure = broadcast_object_list(outcome)
-        if failure:
+        results, failures = zip(*self.gather(outcome), strict=True)
+        for failure in filter(None, failures):
             raise failure
-        return result
+        return results[leader]
+
+    def stop_if_asked(self) -> None:
+        """Raise `Stopped` on every rank if any has had a signal."""
+        if any(self.gather(stopping.asked())):
+            raise stopping.Stopped
+
+    @contextmanager
+    def in_touch(self) -> Iterator[None]:
+        """Turn a broken connection into the one error. gloo's has no type of its own."""
+        try:
+            yield
+        except RuntimeError as error:
+            if isinstance(error, torch.distributed.DistNetworkError) or "gloo/transport" in str(error):
+                raise ChexdsError(LOST.format(self.rank)) from error
+            raise
 
     def share_buffers(self, model: nn.Module) -> None:
         """Give every rank the batch-norm statistics of rank 0, which are the ones that get saved."""
@@ -72,4 +116,6 @@ class Ranks:
         """End the group. Each rank then goes on alone, so none times out waiting for rank 0."""
         if torch.distributed.is_initialized():
             self.accelerator.wait_for_everyone()
+            if self._pulse:
+                self._pulse.end()
             self.accelerator.end_training()

@@ -17,6 +17,7 @@ from chexds.models.backbones import imagenet_parameters
 from chexds.models.classifier import Classifier
 from chexds.training import hardware
 from chexds.training.batches import Images
+from chexds.training.checkpoints import newest_checkpoint
 from chexds.training.features import train_classical
 from chexds.training.loop import Loop
 from chexds.training.placement import place
@@ -34,7 +35,7 @@ def train_member(
 ) -> None:
     """Call this on every rank. Only rank 0 writes, and it calls `changed` when the folder has news."""
     changed = changed if ranks.is_main else lambda: None
-    with ExitStack() as held:
+    with ExitStack() as held, ranks.in_touch():
 
         def claim() -> bool:
             held.enter_context(folder.lock())
@@ -71,7 +72,7 @@ def _train_network(
 ) -> dict[str, np.ndarray]:
     """Return the best weights' probabilities for `val` and `test`."""
     images["train"].keep_on_device()
-    resume = ranks.on_main(folder.checkpoint.exists)
+    resume = ranks.on_main(lambda: newest_checkpoint(folder))
     torch.manual_seed(member.seed)
     bf16 = hardware.uses_bf16(member.precision, ranks.device)
     model = Classifier(member, len(classes), pretrained=not resume, bf16=bf16)
@@ -79,12 +80,12 @@ def _train_network(
     if ranks.is_main:
         parameters, device = model.parameter_count(), hardware.device_name(ranks.device)
         sizes = {"parameters": parameters, "imagenet_parameters": imagenet_parameters(member)}
-        folder.note(
-            setup={**sizes, "device": device, "ranks": ranks.count, "accumulation": layout.pieces, "bf16": bf16}
-        )
+        spread = {"ranks": ranks.count, "zero": ranks.zero, "accumulation": layout.pieces}
+        folder.note(setup={**sizes, "device": device, **spread, "bf16": bf16})
         print(
             f"{folder.name}: {'resuming' if resume else 'training'} {member.backbone} ({parameters / 1e6:.1f} M "
-            f"parameters) at {member.size} px on {ranks.count} x {device} in {'bf16' if bf16 else 'float32'}",
+            f"parameters) at {member.size} px on {ranks.count} x {device} in {'bf16' if bf16 else 'float32'}"
+            + (f" with ZeRO-{ranks.zero}" if ranks.zero else ""),
             flush=True,
         )
 

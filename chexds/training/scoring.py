@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from chexds import stopping
 from chexds.training.batches import Images
 from chexds.training.ranks import Ranks
 
@@ -14,7 +15,9 @@ def score(model: nn.Module, images: Images, batch: int, ranks: Ranks) -> np.ndar
     model.eval()
     # Whole batches are dealt out, and nothing is padded or repeated.
     batches = np.split(np.arange(len(images)), range(batch, len(images), batch))[ranks.rank :: ranks.count]
-    outputs = [model(images.take(positions)) for positions in batches]  # queued in full before the first is read
+    # All are queued before the first is read.
+    outputs = [model(images.take(positions)) for positions in batches if not stopping.asked()]
+    ranks.stop_if_asked()
     own = [(positions, output.cpu().numpy()) for positions, output in zip(batches, outputs, strict=True)]
     positions, logits = map(np.concatenate, zip(*(pair for share in ranks.gather(own) for pair in share), strict=True))
     if not np.array_equal(np.sort(positions), np.arange(len(images))):

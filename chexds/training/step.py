@@ -19,7 +19,7 @@ def train_step(
         # Ranks exchange gradients once, during the last piece.
         with nullcontext() if piece is pieces[-1] else getattr(model, "no_sync", nullcontext)():
             value = loss(model(piece.images), piece.targets) * piece.weight
-            value.backward()
+            getattr(model, "backward", Tensor.backward)(value)  # ZeRO has its own
         values.append(value.detach())
     for group in optimizer.param_groups:
         group["lr"] = rate * group["share"]

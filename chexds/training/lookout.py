@@ -1,0 +1,37 @@
+"""When the ranks pause between steps, to compare notes on the loss, the time and any request to stop."""
+
+import time
+from typing import NamedTuple
+
+from torch import Tensor
+
+from chexds.training.ranks import Ranks
+
+SECONDS, MOST_STEPS = 2.0, 50
+"""Between looks. A look waits for the device, so it is rare, and always precedes a save."""
+
+
+class Look(NamedTuple):
+    loss: float
+    """Summed over the steps since the last look, and averaged over ranks."""
+    seconds: float
+    """Since the last look, by rank 0's clock."""
+
+
+class Lookout:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks, self._steps = ranks, 1
+        self._losses: list[Tensor] = []
+        self._since = time.perf_counter()
+
+    def after_step(self, loss: Tensor, last: bool) -> Look | None:
+        """All ranks get the same answer."""
+        self._losses.append(loss)
+        if len(self._losses) < self._steps and not last:
+            return None
+        total = float(sum(self._losses))
+        before, self._since = self._since, time.perf_counter()
+        totals, times = zip(*self._ranks.gather((total, self._since - before)), strict=True)
+        self._steps = min(MOST_STEPS, int(SECONDS * len(self._losses) / times[0]))
+        self._losses.clear()
+        return Look(sum(totals) / len(totals), times[0])

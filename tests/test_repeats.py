@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+from support import chexds, contents, error_of, read_json, read_rows, status_of
+
+QUICK = ["members.resnet=null", "train.epochs=1"]
+
+
+def test_folds_validate_each_patient_once_and_seal_the_test_set(config, shards, tmp_path, capsys):
+    chexds("run", config, "--shards", shards, "--out", tmp_path, "--folds=3", *QUICK)
+    index = read_rows(shards / "index.csv")
+    folds = [tmp_path / f"repeats/seed0-fold{number}" for number in (1, 2, 3)]
+    places = {}
+    for row, *own in zip(index, *(read_rows(fold / "labels.csv") for fold in folds), strict=True):
+        splits = [other["split"] for other in own]
+        assert sorted(splits) == (["test"] * 3 if row["split"] == "test" else ["train", "train", "val"])
+        assert places.setdefault(row["patient"], splits) == splits
+
+    means = [read_json(fold / "metrics.json")["members"]["vit"]["test"]["mean_auroc"] for fold in folds]
+    summary = read_json(tmp_path / "summary.json")["members"]["vit"]["mean_auroc"]
+    assert summary == {"mean": pytest.approx(np.mean(means)), "sd": pytest.approx(np.std(means, ddof=1)), "all": means}
+    shown = f"{np.mean(means):.4f} ± {np.std(means, ddof=1):.4f}"
+    assert shown in capsys.readouterr().out and shown in (tmp_path / "tables/summary.md").read_text()
+    assert "another split" in error_of("run", config, "--shards", shards, "--out", tmp_path, "--folds=2", *QUICK)
+    assert len(status_of(tmp_path)) == 4  # The refused command changed nothing.
+
+
+def test_a_seed_is_the_run_of_that_seed_and_more_seeds_retrain_none(config, shards, tmp_path):
+    command = ["run", config, "--shards", shards, *QUICK, "--out", run := tmp_path / "run"]
+    chexds(*command, "--seeds=2", "--split=random", "data.split_seed=5")
+    before = contents(run / "repeats/seed1/members")
+    assert "different test sets" in error_of(*command, "--seeds=3")
+    assert "Give its --seeds" in error_of(*command)
+    chexds(*command, "--seeds=3", "--split=random", "data.split_seed=5")
+    assert contents(run / "repeats/seed1/members") == before
+    assert list(status_of(run)) == ["seed0/vit", "seed1/vit", "seed2/vit", "ensemble"]
+
+    alone = [*command[:-1], tmp_path / "alone", "seed=2", "--split=random", "data.split_seed=5"]
+    chexds(*alone)
+    *others, last = ((run / f"repeats/seed{seed}/members/vit/test.csv").read_bytes() for seed in range(3))
+    assert last == (tmp_path / "alone/members/vit/test.csv").read_bytes() and last not in others
+    assert "without --seeds" in error_of(*alone, "--seeds=2")

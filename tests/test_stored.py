@@ -1,0 +1,27 @@
+"""What released versions stored must open in all later ones. Add an archive per format version, and change none.
+
+`stored/v1.tar.gz` holds shards of 24 synthetic phantoms, and a run whose `resumed` member stopped halfway.
+"""
+
+import shutil
+
+import numpy as np
+import pytest
+from support import REPO, chexds, contents, read_json, read_rows, read_scores
+
+
+@pytest.mark.parametrize("archive", sorted((REPO / "tests/stored").glob("*.tar.gz")), ids=lambda path: path.name)
+def test_a_released_run_keeps_its_results_and_resumes(archive, tmp_path):
+    shutil.unpack_archive(archive, tmp_path, filter="data")
+    run, members = tmp_path / "run", tmp_path / "run/members"
+    kept = {name: contents(members / name) for name in ["finished", "xgb", "forest"]}
+    first_epoch = read_rows(members / "resumed/history.csv")
+
+    chexds("run", run / "config.yaml", "--shards", run / "shards", "--out", run)
+    assert all(contents(members / name).items() >= files.items() for name, files in kept.items())
+    assert read_rows(members / "resumed/history.csv")[:-1] == first_epoch
+    # The two networks have the same settings, so the resumed one must arrive where the other did.
+    np.testing.assert_allclose(
+        *(read_scores(members / name / "test.csv") for name in ["resumed", "finished"]), atol=1e-4
+    )
+    assert set(read_json(run / "ensemble/weights.json")["weights"]) == {"resumed", *kept}
