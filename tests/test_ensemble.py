@@ -79,6 +79,7 @@ def test_the_order_of_rows_columns_and_files_changes_nothing(folder):
     chexds(*command())
     for name in ["a/val.csv", "b/test.csv"]:
         edit(folder / name, lambda rows: [dict(reversed(row.items())) for row in reversed(rows)])
+    edit(folder / "a/test.csv", lambda rows: [{**row, "Remarks": "ok"} for row in rows])
     european = (folder / "b/val.csv").read_text().replace(",", ";").replace(";0.", ";0,")
     (folder / "b/val.csv").write_text(european)
     chexds(*command("again", test="b/test.csv a/test.csv"))
@@ -100,6 +101,7 @@ def test_test_labels_change_no_ensemble_weight(folder):
         ("b/val.csv", lambda rows: rows + rows[:1], "000.png: row 2 and row 102"),
         ("b/test.csv", lambda rows: [{**rows[0], "Mass": 2.5}, *rows[1:]], 'row 2: Mass is "2.5"'),
         ("b/test.csv", lambda rows: [{**rows[0], "Mass": "nan"}, *rows[1:]], 'row 2: Mass is "nan"'),
+        ("b/test.csv", lambda rows: [{**row, "Mass": ""} for row in rows], 'row 2: Mass is ""'),
         ("b/test.csv", lambda rows: [dict(list(row.items())[:-1]) for row in rows], "these classes:\n  Hernia"),
         ("a/val.csv", lambda rows: [{**row, "Edma": 0} for row in rows], 'Did you mean "Edema"'),
         ("labels.csv", lambda rows: rows[1:], "labels do not have:\n  000.png"),

@@ -28,6 +28,8 @@ def read(tmp_path):
         "Exported labels,,,,\n\n" + CLEAN,
         CLEAN + "a.png,1,1,0,0\n",
         ",Image,Patient ID,Mass,Edema,Sex\n0,c.png,2,no,FALSE,1\n1,b.png,2,0.0,1.0,1\n2,a.png,1,Yes,0,0",
+        "image;patient;Mass;Edema;sex\na.png;1;1E+00;0,00;0\nb.png;2;0E+00;1,00;1\nc.png;2;0E+00;0,00;1\n",
+        "image,patient,Mass,Edema,sex\na.png,1,Y,F,0\nb.png,2,N,T,1\nc.png,2,N,F,1\n",
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(read, text):
@@ -45,6 +47,7 @@ def test_a_table_reads_the_same_however_it_was_saved(read, text):
         (NIH + "a.png,,1", "row 2: no label"),
         (NIH + "a.png,Mass|No Finding,1", "row 2: .* both"),
         (CLEAN.replace("b.png,2,0", "b.png,2,2"), 'row 3: Mass is "2"'),
+        (CLEAN.replace("b.png,2,0", "b.png,2,0.5"), 'row 3: Mass is "0.5"'),
         (CLEAN.replace("b.png,2,0", "b.png,2,"), 'row 3: Mass is ""'),
         ("image,patient,Mass,Edema\na,1,1,-1\nb,2,0,-1\n", 'row 2: Edema is "-1"'),
         (CLEAN.replace("b.png,2", "b.png,"), "row 3: no patient"),

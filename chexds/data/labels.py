@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from chexds.data.names import image_key, patient_key
-from chexds.data.tables import Table, find_name, plain, read_table
+from chexds.data.tables import Table, find_name, fraction, plain, read_table
 from chexds.errors import ChexdsError, refuse, suggestion
 
 NO_FINDING = "No Finding"
@@ -30,7 +30,7 @@ NIH_CLASSES = (
     "Hernia",
     NO_FINDING,
 )
-TRUTH = {"0": 0, "0.0": 0, "0,0": 0, "false": 0, "no": 0, "1": 1, "1.0": 1, "1,0": 1, "true": 1, "yes": 1}
+TRUTH = {"false": 0, "f": 0, "no": 0, "n": 0, "true": 1, "t": 1, "yes": 1, "y": 1}
 # Columns that describe an image and are no class, even when they are coded as 0 and 1, with their names in the index.
 DETAILS = {
     **dict.fromkeys(["age", "patientage"], "age"),
@@ -141,7 +141,7 @@ def _class_columns(path: Path, columns: dict[str, list[str]], named: Sequence[st
     classes = []
     for name, cells in columns.items():
         counts = Counter(filter(None, cells))
-        binary = sum(count for cell, count in counts.items() if cell.casefold() in {*TRUTH, "-1", "-1.0"})
+        binary = sum(count for cell, count in counts.items() if _value(cell) in {0, 1, -1})
         if plain(name) not in DETAILS and 2 * binary > counts.total():
             classes.append(name)
     if not classes:
@@ -150,13 +150,17 @@ def _class_columns(path: Path, columns: dict[str, list[str]], named: Sequence[st
 
 
 def _class_column(table: Table, name: str, cells: list[str], faults: list[str]) -> np.ndarray:
-    value = {cell: TRUTH.get(cell.casefold(), -1) for cell in set(cells)}
-    values = np.array([value[cell] for cell in cells], np.int8)
+    value = {cell: _value(cell) for cell in set(cells)}
+    values = np.array([value[cell] for cell in cells])
     faults += [
         f'{table.at(row)}: {name} is "{cells[row]}", not 0 or 1. If it is no class, name the classes with --classes.'
-        for row in np.flatnonzero(values < 0).tolist()
+        for row in np.flatnonzero((values != 0) & (values != 1)).tolist()
     ]
-    return values.astype(np.uint8)
+    return (values == 1).astype(np.uint8)
+
+
+def _value(cell: str) -> float:
+    return TRUTH.get(cell.casefold(), fraction(cell))
 
 
 def _details(columns: dict[str, list[str]]) -> dict[str, list[str]]:

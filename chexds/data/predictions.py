@@ -1,12 +1,13 @@
 """Prediction files: `image`, then a probability column per class."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from chexds.data.names import image_key
-from chexds.data.tables import Table, csv_text, plain, read_table
+from chexds.data.tables import Table, csv_text, fraction, plain, read_table
 from chexds.errors import refuse
 from chexds.storage import write_text
 
@@ -27,7 +28,8 @@ def write_predictions(path: Path, predictions: Predictions) -> None:
     write_text(path, csv_text({"image": predictions.images, **columns}))
 
 
-def read_predictions(path: Path) -> Predictions:
+def read_predictions(path: Path, classes: Iterable[str]) -> Predictions:
+    """A column without a single number is a remark, unless it is named after one of the labels' `classes`."""
     table = read_table(path)
     first: dict[str, int] = {}
     twice = [
@@ -36,8 +38,12 @@ def read_predictions(path: Path) -> Predictions:
         if first.setdefault(image_key(image), row) != row
     ]
     refuse(f"{path} scores images twice", twice)
-    names = [name for name in table.columns if plain(name) not in NOT_CLASSES]
-    scores = np.array([_numbers(table, name) for name in names]).reshape(len(names), len(table.images)).T
+    known = set(map(plain, classes))
+    columns = {name: _numbers(table, name) for name in table.columns if plain(name) not in NOT_CLASSES}
+    names = [
+        name for name in columns if plain(name.removeprefix("prob_")) in known or not np.isnan(columns[name]).all()
+    ]
+    scores = np.array([columns[name] for name in names]).reshape(len(names), len(table.images)).T
     wrong = np.argwhere(~((scores >= 0) & (scores <= 1))).tolist()
     refuse(
         f"{path} has values that are not probabilities between 0 and 1",
@@ -50,11 +56,4 @@ def _numbers(table: Table, name: str) -> list[float]:
     try:
         return list(map(float, table.columns[name]))
     except ValueError:
-        return list(map(_number, table.columns[name]))
-
-
-def _number(cell: str) -> float:
-    try:
-        return float(cell.replace(",", "."))  # A probability has no thousands, so a comma is its decimal mark.
-    except ValueError:
-        return np.nan
+        return list(map(fraction, table.columns[name]))

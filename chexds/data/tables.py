@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import math
 import re
 import zlib
 from collections import Counter
@@ -25,6 +26,14 @@ def find_name(names: Iterable[str], wanted: Sequence[str]) -> str | None:
     """The first of the `wanted` plain names that is among `names`, as it is spelled there."""
     spelled = {plain(name): name for name in names}
     return next((spelled[name] for name in wanted if name in spelled), None)
+
+
+def fraction(cell: str) -> float:
+    """A label or probability, or NaN. Neither has thousands, so a comma is its decimal mark."""
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return math.nan
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,7 @@ def _write_figures(run: RunFolder, data: RunData, results: dict[str, Any]) -> No
         if stale.stem not in curves and stale.suffix in {".png", ".pdf"}:
             stale.unlink()
     for stem, (name, path) in curves.items():
-        predictions = read_predictions(path)
+        predictions = read_predictions(path, labels.classes)
         targets = labels.targets[labels.rows_of(predictions.images, path)]
         title = f"{name}: {len(targets):,} test images, split {data.split}"
         save_figure(roc_figure(title, labels.classes, targets, predictions.scores), run.figures / stem)

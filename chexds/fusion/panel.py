@@ -28,7 +28,7 @@ def read_panels(labels: Labels, files: Mapping[str, Sequence[Path]]) -> dict[str
     for split, paths in files.items():
         scores: list[np.ndarray] = []
         for path in paths:
-            predictions = read_predictions(path)
+            predictions = read_predictions(path, labels.classes)
             own = labels.with_classes(predictions.classes, path).classes
             if not own or len(own) < len(predictions.classes):
                 raise ChexdsError(f"{path} must have one column for each class that it predicts.")
