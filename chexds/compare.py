@@ -12,19 +12,21 @@ MODEL_HELP = "a run, RUN:MEMBER, RUN:mean, RUN:best, or a prediction file"
 
 def compare_models(args: argparse.Namespace) -> None:
     from chexds.evaluation.comparison import compare
-    from chexds.evaluation.operands import line_up
+    from chexds.evaluation.operands import check_label_flags, line_up
     from chexds.evaluation.page import usual_comparisons
     from chexds.evaluation.scored import Scored
     from chexds.evaluation.wording import comparison_text
     from chexds.experiment.run_folder import RunFolder
     from chexds.storage import json_text
 
+    results = []
     if args.second:
         labels, scores = line_up([args.first, args.second], args.labels, command.reading(args))
         results = [compare(labels, scores, args.resamples)]
-    elif not Path(args.first).is_dir() or not (
-        results := usual_comparisons(Scored(RunFolder(Path(args.first))), args.resamples)
-    ):
+    elif (run := Path(args.first)).is_dir():
+        check_label_flags(False, args.labels, command.reading(args))
+        results = usual_comparisons(Scored(RunFolder(run)), args.resamples)
+    if not results:
         raise ChexdsError("Give two models, or one run that has several members.")
     print(
         json_text(results[0] if args.second else results).rstrip()

@@ -31,9 +31,7 @@ def _of_file(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     from chexds.data.panel import read_scored
     from chexds.evaluation.assessment import assess
 
-    panel = read_scored(read_label_file(args.labels, command.reading(args)), args.labels, {"test": [args.source]})[
-        "test"
-    ]
+    panel = read_scored(read_label_file(args.labels, command.reading(args)), {"test": [args.source]})["test"]
     return str(args.source), assess(panel.labels, panel.scores[0], None, args.by, args.resamples)
 
 

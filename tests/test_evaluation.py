@@ -11,7 +11,7 @@ from scipy.special import expit, logit
 from scipy.stats import norm
 from seeded import QUICK
 from sklearn import metrics
-from support import ODD, error_of, printed, read_json, read_rows, write_rows
+from support import ODD, chexds, error_of, printed, read_json, read_rows, write_rows
 
 from chexds.data.labels import Labels
 from chexds.evaluation.assessment import assess, subgroups
@@ -139,6 +139,22 @@ def test_a_run_and_its_files_score_and_compare_alike(finished, tmp_path):
     assert gaps == pytest.approx([of_run["mean_auroc"] - member] * 4)
     assert "its best member" in printed("compare", finished)
     assert "same test images" in error_of("compare", finished, write_rows(tmp_path / "a.csv", read_rows(vit)[1:]))
+    for sides in [(finished,), (finished, finished), (finished, vit)]:
+        assert "--labels" in error_of("compare", *sides, "--where", "sex=F")
+
+
+def test_members_named_like_the_keywords_change_no_comparison(config, shards, tmp_path):
+    own = "{backbone: test_resnet, pretrained: false, epochs: 1, seed: %d}"
+    names = ["mean", "best", "ensemble"]
+    members = [f"members.{name}={own % seed}" for seed, name in enumerate(names)]
+    chexds("run", config, "--shards", shards, "--out", tmp_path, "members.vit=null", "members.resnet=null", *members)
+    results = read_json(tmp_path / "metrics.json")
+    best = max(results["members"].values(), key=lambda own: own["val"]["mean_auroc"])
+    others = [own["mean_auroc"][1] for own in json.loads(printed("compare", tmp_path, "--json"))]
+    assert others == pytest.approx([own["test"]["mean_auroc"] for own in (best, results["ensembles"]["mean"])])
+    for name in names:
+        found = json.loads(printed("compare", tmp_path, f"{tmp_path}:{name}", "--json"))["mean_auroc"][1]
+        assert found == pytest.approx(results["members"][name]["test"]["mean_auroc"])
 
 
 def test_published_figures_need_the_same_kind_of_split():

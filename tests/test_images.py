@@ -7,7 +7,7 @@ import pydicom
 import pytest
 from PIL import Image
 from saved import EXACT, GREY, LOSSY, deep, dicom, pillow
-from support import chexds, damaged, error_of, read_json, read_rows, write_rows
+from support import chexds, damaged, error_of, printed, read_json, read_rows, write_rows
 
 from chexds.data import limits
 from chexds.data.images import decode, read_grey
@@ -91,3 +91,29 @@ def test_dicom_gives_the_patients_and_no_other_field(tmp_path):
     assert not any(b"Phantom" in path.read_bytes() for path in out.rglob("*.*"))
     (images / "1.2.840.5").write_bytes(dicom(deep(12)))
     assert "no DICOM patient ID. Add the column:\n  1.2.840.5" in error_of(*command, tmp_path / "other")
+
+
+@pytest.mark.parametrize(
+    ("dicom_id", "column", "flags", "outcome"),
+    [
+        (lambda n: f"P{n // 3}", "remark", [], 4),
+        (lambda n: f"P{n // 3}", "remark", ["--patient-per-image"], "one DICOM patient ID"),
+        (lambda n: f"P{n}", "remark", ["--patient-per-image"], 12),
+        (lambda n: "anonymous", "Patient Position", ["--patient-per-image"], 12),
+        (lambda n: "", "Anon Patient ID", ["--patient-per-image"], 'The column "Anon Patient ID"'),
+        (lambda n: f"P{n}", "pat_no", [], 'The column "pat_no"'),
+        (lambda n: f"P{n}", "pat_no", ["--patient-column=pat_no"], 4),
+        (lambda n: f"P{n // 3}", "pat_no", [], 4),
+    ],
+)
+def test_images_with_one_id_are_never_given_two_patients(tmp_path, dicom_id, column, flags, outcome):
+    for n in range(12):
+        (tmp_path / f"{n}.dcm").write_bytes(dicom(np.roll(deep(12), n), PatientID=dicom_id(n)))
+    rows = [{"file": f"{n}.dcm", "TB": n % 2, column: f"A{n // 3}"} for n in range(12)]
+    labels, out = write_rows(tmp_path / "labels.csv", rows), tmp_path / "out"
+    command = ["shard", "--images", tmp_path, "--labels", labels, "--size", 32, "--out", out, *flags]
+    if isinstance(outcome, str):
+        assert outcome in error_of(*command) and not (out / "dataset.json").exists()
+    else:
+        assert ("from DICOM's patient ID" in printed(*command)) == (not flags)
+        assert len({row["patient"] for row in read_rows(out / "index.csv")}) == outcome

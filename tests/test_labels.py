@@ -14,7 +14,7 @@ from support import damaged
 
 from chexds.data import limits
 from chexds.data.dialects import CHEXPERT_CLASSES
-from chexds.data.label_files import read_labels
+from chexds.data.label_files import read_label_file
 from chexds.data.reading import POLICIES, Reading
 from chexds.data.splits import make_split
 from chexds.data.tables import csv_text, read_table
@@ -28,7 +28,8 @@ NIH = "Image Index,Finding Labels,Patient ID\n"
 def read(tmp_path):
     def read(text, classes=None, name="labels.csv", **options):
         (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        return read_labels(tmp_path / name, Reading(classes, **options))
+        (file := read_label_file(tmp_path / name, Reading(classes, **options))).require_patients()
+        return file.labels
 
     return read
 
@@ -94,7 +95,7 @@ def test_named_classes_let_other_columns_ride_along(read):
 
 
 def test_the_full_nih_file_has_its_published_counts(real_data):
-    labels = read_labels(real_data / "nih-metadata/Data_Entry_2017_v2020.csv.gz")
+    labels = read_label_file(real_data / "nih-metadata/Data_Entry_2017_v2020.csv.gz").labels
     counts = dict(zip(labels.classes, labels.targets.sum(axis=0), strict=True))
     assert (len(labels.images), len(set(labels.patients))) == (112_120, 30_805)
     assert (counts["No Finding"], counts["Infiltration"], counts["Hernia"]) == (60_361, 19_894, 227)
@@ -102,7 +103,7 @@ def test_the_full_nih_file_has_its_published_counts(real_data):
 
 @pytest.mark.parametrize(("name", "age", "cases"), [("Data_Entry_2017_head", "58", 1), ("sample_labels_head", "60", 4)])
 def test_the_2017_and_kaggle_editions_are_read(real_data, name, age, cases):
-    labels = read_labels(real_data / f"nih-metadata/{name}.csv")
+    labels = read_label_file(real_data / f"nih-metadata/{name}.csv").labels
     assert set(labels.details) == {"follow_up", "age", "sex", "view"}
     assert (labels.details["age"][0], labels.targets[0].sum()) == (age, cases)
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from seeded import QUICK
 from support import write_rows
 
-from chexds.data.label_files import read_labels
+from chexds.data.label_files import read_label_file
 from chexds.data.labels import PIXEL_HASH, Labels
 from chexds.data.splits import OUT, SPLITS, make_split, with_fold
 from chexds.errors import ChexdsError
@@ -79,7 +79,7 @@ def test_an_image_that_the_split_leaves_out_is_an_error(tmp_path):
 
 def test_the_published_splits_have_their_published_sizes(real_data):
     folder = real_data / "nih-metadata"
-    labels = read_labels(folder / "Data_Entry_2017_v2020.csv.gz")
+    labels = read_label_file(folder / "Data_Entry_2017_v2020.csv.gz").labels
     parts = {name: make_split(labels, name, 0, folder) for name in ["random", "official", "synthensemble"]}
     for split in parts.values():
         assert sum(map(len, patients_in(labels, split).values())) == 30_805

@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from chexds.data.gathering import AMBIGUOUS, Gathered
-from chexds.data.label_files import NO_PATIENTS, LabelFile
+from chexds.data.label_files import LabelFile
 from chexds.data.labels import PIXEL_HASH, Labels
+from chexds.data.patients import settle_patients
 from chexds.data.splits import OUT
 from chexds.data.spool import Spool
-from chexds.errors import LISTED, ChexdsError, refuse
+from chexds.errors import LISTED, refuse
 from chexds.storage import write_text
 
 BAD_IMAGES = "bad-images.txt"
@@ -43,24 +44,21 @@ class Intake:
         self.counts["copies"] = len(rows)
 
 
-def take_in(path: Path, file: LabelFile, gathered: Gathered, spool: Spool, skip_bad: bool, out: Path | None) -> Intake:
+def take_in(file: LabelFile, gathered: Gathered, spool: Spool, skip_bad: bool, out: Path | None) -> Intake:
     refuse_faults(file.labels, gathered.faults, skip_bad, out)
     good = [row for row, place in enumerate(gathered.places) if place >= 0]
     labels = file.labels.take(good) if gathered.faults else file.labels
-    places, hashes, patients = [gathered.places[row] for row in good], [], []
+    places, hashes, ids = [gathered.places[row] for row in good], [], []
     for place in places:
-        picture = spool.picture(place)
+        picture = spool.picture(place, pixels=False)
         hashes.append(picture.hash)
-        patients.append(picture.patient)
-    if not file.has_patients:
-        if not any(patients):
-            raise ChexdsError(f"{path} {NO_PATIENTS}")
-        unknown = [image for image, patient in zip(labels.images, patients, strict=True) if not patient]
-        refuse(f"{path} has no patient column, and these images have no DICOM patient ID. Add the column", unknown)
-        labels = replace(labels, patients=patients)
+        ids.append(picture.patient)
+    labels = replace(
+        labels, patients=settle_patients(file, labels, ids), details={**labels.details, PIXEL_HASH: hashes}
+    )
     left_out = {file.labels.images[row]: fault for row, fault in gathered.faults.items()}
-    labels = replace(labels, details={**labels.details, PIXEL_HASH: hashes})
-    return Intake(labels, places, left_out, {"bad": len(left_out), "copies": 0})
+    counts = {"bad": len(left_out), "copies": 0, "dicom_patients": 0 if file.has_patients else len(places)}
+    return Intake(labels, places, left_out, counts)
 
 
 def refuse_faults(labels: Labels, faults: Mapping[int, str], skip_bad: bool, out: Path | None) -> None:

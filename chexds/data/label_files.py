@@ -13,7 +13,7 @@ from chexds.data.findings import FindingLists, column_targets, holds_labels
 from chexds.data.labels import NIH_CLASSES, PIXEL_HASH, Labels
 from chexds.data.names import image_key, patient_key
 from chexds.data.reading import Reading
-from chexds.data.tables import IMAGE_COLUMNS, Table, find_name, plain, read_table
+from chexds.data.tables import IMAGE_COLUMNS, NoKeyColumn, Table, find_name, plain, read_table
 from chexds.errors import ChexdsError, refuse, suggestion
 
 Columns = dict[str, list[str]]
@@ -32,13 +32,10 @@ DETAILS = {
 ROW_NUMBERS = {"unnamed:0", "index", "row", "no", "nr", "id"}
 NIH_GEOMETRY = re.compile(r"originalimage.*|height\]|y\]")  # its header has unquoted commas
 ROUNDED = re.compile(r"\d[.,]\d+[eE]\+\d+")
-NO_PATIENTS = (
-    'has no column named "patient", and splits are by patient. Name the column with --patient-column, '
-    "or pass --patient-per-image if no two images are of one person."
-)
 
 
 class LabelFile(NamedTuple):
+    path: Path
     labels: Labels
     """Sorted by image name, so that the order of rows changes nothing."""
     has_patients: bool
@@ -48,15 +45,15 @@ class LabelFile(NamedTuple):
     reading: Reading
     """With the policies that applied."""
 
+    def require_patients(self) -> None:
+        if not self.has_patients:
+            raise ChexdsError(
+                f'{self.path} has no column named "patient", and splits are by patient. Name the column with '
+                "--patient-column, or pass --patient-per-image if no two images are of one person."
+            )
 
-def read_labels(path: Path, reading: Reading = Reading()) -> Labels:
-    file = read_label_file(path, reading)
-    if not file.has_patients:
-        raise ChexdsError(f"{path} {NO_PATIENTS}")
-    return file.labels
 
-
-def read_label_file(path: Path, reading: Reading) -> LabelFile:
+def read_label_file(path: Path, reading: Reading = Reading()) -> LabelFile:
     whole = _read_table(path, reading)
     table, filtered = _filtered(whole, reading.where or [])
     columns, faults = dict(table.columns), list[str]()
@@ -71,7 +68,7 @@ def read_label_file(path: Path, reading: Reading) -> LabelFile:
     labels = Labels(table.images, patients or table.images, classes, targets, _details(columns))
     labels = labels.take(_distinct_rows(table, labels))
     labels = labels.with_classes(reading.classes, "--classes") if reading.classes else labels
-    return LabelFile(labels, patients is not None, filtered, reading)
+    return LabelFile(path, labels, patients is not None, filtered, reading)
 
 
 def _read_table(path: Path, reading: Reading) -> Table:
@@ -79,10 +76,10 @@ def _read_table(path: Path, reading: Reading) -> Table:
         return read_table(path, [plain(reading.image_column)], reading.sheet)
     try:
         return read_table(path, IMAGE_COLUMNS, reading.sheet)
-    except ChexdsError as error:
+    except NoKeyColumn as error:
         try:
             studies = read_table(path, [dialects.MIMIC_STUDY], reading.sheet)
-        except ChexdsError:
+        except NoKeyColumn:
             raise error from None
         if not (find_name(studies.columns, ["subjectid"]) and dialects.chexpert_columns(studies.columns)):
             raise

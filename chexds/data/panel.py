@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from chexds.data.label_files import NO_PATIENTS, LabelFile
+from chexds.data.label_files import LabelFile
 from chexds.data.labels import Labels
 from chexds.data.names import image_key
 from chexds.data.predictions import Predictions, read_predictions
@@ -58,10 +58,9 @@ def read_panels(
     return panels
 
 
-def read_scored(file: LabelFile, label_file: Path, files: Mapping[str, Sequence[Path]]) -> dict[str, Panel]:
+def read_scored(file: LabelFile, files: Mapping[str, Sequence[Path]]) -> dict[str, Panel]:
     """Predictions with the labels of a label file. Rows and classes that its flags drop are dropped here too."""
-    if not file.has_patients:
-        raise ChexdsError(f"{label_file} {NO_PATIENTS}")
+    file.require_patients()
     return read_panels(file.labels, files, file.filtered, bool(file.reading.classes))
 
 

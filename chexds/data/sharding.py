@@ -49,7 +49,7 @@ def make_shards(
         raise ChexdsError(
             f"{label_file} has a split column. Pass `--split {label_file}` to follow it, or `--split random` not to."
         )
-    job = _Job(images, label_file, file, out, options)
+    job = _Job(images, file, out, options)
     if not write and not (out / MANIFEST).exists():
         refuse_faults(file.labels, job.gatherer.known_faults(), options.skip_bad, None)
         return
@@ -76,8 +76,8 @@ def make_shards(
 
 
 class _Job:
-    def __init__(self, images: Sequence[Path], label_file: Path, file: LabelFile, out: Path, options: Sharding) -> None:
-        self.label_file, self.file, self.out, self.options = label_file, file, out, options
+    def __init__(self, images: Sequence[Path], file: LabelFile, out: Path, options: Sharding) -> None:
+        self.file, self.out, self.options = file, out, options
         self.split, self.workers = options.split or "random", options.workers or core_count()
         # The split from the labels alone refuses a bad one before any decoding, and tells this input from another.
         self.planned = self._make_split(file.labels)
@@ -86,7 +86,7 @@ class _Job:
         self.gatherer = Gatherer(images, file.labels.images, file.filtered, self.workers)
 
     def _make_split(self, labels: Labels) -> np.ndarray:
-        return make_split(labels, self.split, self.options.seed, self.label_file.parent)
+        return make_split(labels, self.split, self.options.seed, self.file.path.parent)
 
     def check_same(self, shards: Shards) -> None:
         own = [
@@ -109,7 +109,7 @@ class _Job:
         options, out = self.options, self.out
         gathered = self.gatherer.gather(spool, bound(decode, size=options.size, resize=options.resize))
         del self.gatherer
-        intake = take_in(self.label_file, self.file, gathered, spool, options.skip_bad, out)
+        intake = take_in(self.file, gathered, spool, options.skip_bad, out)
         unchanged = self.file.has_patients and not gathered.faults and not intake.has_twins()
         parts = self.planned if unchanged else self._make_split(intake.labels)
         intake.leave_out(np.flatnonzero(parts == OUT).tolist(), parts)
@@ -120,8 +120,8 @@ class _Job:
             _write_table(out / LEFT_OUT, {"image": intake.left_out.keys(), "reason": intake.left_out.values()})
             files.append(LEFT_OUT)
         for name in OFFICIAL_LISTS:  # so that a run can split these shards anew by NIH's lists
-            if (self.label_file.parent / name).is_file() and not (out / name).exists():
-                shutil.copyfile(self.label_file.parent / name, partial(out / name))
+            if (self.file.path.parent / name).is_file() and not (out / name).exists():
+                shutil.copyfile(self.file.path.parent / name, partial(out / name))
                 commit(out / name)
         sums = in_order(lambda name: checksum(partial(out / name)), files, self.workers)
         manifest = {

@@ -38,8 +38,8 @@ class Spool:
         self.count += 1
         return self.count - 1
 
-    def picture(self, place: int) -> Picture:
-        record = self._record(place)
+    def picture(self, place: int, pixels: bool = True) -> Picture:
+        record = self._record(place) if pixels else os.pread(self._file.fileno(), HEAD.size, place * self._length)
         _, digest, patient = HEAD.unpack_from(record)
         return Picture(record[HEAD.size : -CHECK], digest.decode(), patient.rstrip(b"\0").decode(errors="ignore"))
 

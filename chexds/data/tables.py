@@ -44,6 +44,10 @@ def fraction(cell: str) -> float:
         return math.nan
 
 
+class NoKeyColumn(ChexdsError):
+    pass
+
+
 @dataclass(frozen=True)
 class Table:
     path: Path
@@ -68,7 +72,7 @@ def read_table(path: Path, keys: Sequence[str] = IMAGE_COLUMNS, sheet: str | Non
         header = as_read(next(rows)[1])
     except NoHeader as error:
         seen = f" Its fullest row has: {', '.join(error.likeliest)[:300]}." if error.likeliest else ""
-        raise ChexdsError(
+        raise NoKeyColumn(
             f'{path} has no header with a column named "{keys[0]}" and a column beside it.{seen} '
             "In a label file, --image-column names another."
         ) from None

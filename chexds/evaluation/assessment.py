@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from chexds.data.cores import core_count, in_order
+from chexds.data.label_files import DETAILS
 from chexds.data.labels import PIXEL_HASH, Labels, is_finding
 from chexds.data.names import patient_key
 from chexds.data.tables import find_name, fraction, plain
@@ -19,8 +20,7 @@ FEW = 10
 """With cases from fewer patients than this, resampling cannot show how much they vary."""
 MOST_GROUPS = 50
 AGE_BANDS = {"under 20": 20, "20 to 39": 40, "40 to 59": 60, "60 to 79": 80, "80 and over": 121}
-ALIASES = {"gender": "sex", "patientgender": "sex", "patientsex": "sex", "viewposition": "view", "ap/pa": "view"}
-ALIASES |= dict.fromkeys(["ageband", "agegroup", "patientage"], "age")
+ALIASES = {**DETAILS, "ageband": "age", "agegroup": "age"}
 UNKNOWN = "unknown"
 
 

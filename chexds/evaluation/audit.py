@@ -23,21 +23,21 @@ BLANK_RANGE = 4
 
 
 def count_splits(labels: Labels, parts: np.ndarray) -> dict[str, dict[str, Any]]:
-    counts = {}
-    for split in SPLITS:
-        rows = np.flatnonzero(parts == split)
-        targets = labels.targets[rows]
-        by_class = {
-            "positives": (targets == 1).sum(axis=0),
-            "ignored": (targets == IGNORED).sum(axis=0),
-            "prevalence": prevalence(targets),
-        }
-        counts[split] = {
-            "images": len(rows),
-            "patients": len({patient_key(labels.patients[row]) for row in rows.tolist()}),
-            **{name: dict(zip(labels.classes, own.tolist(), strict=True)) for name, own in by_class.items()},
-        }
-    return counts
+    return {split: count_images(labels, np.flatnonzero(parts == split)) for split in SPLITS}
+
+
+def count_images(labels: Labels, rows: np.ndarray) -> dict[str, Any]:
+    targets = labels.targets[rows]
+    by_class = {
+        "positives": (targets == 1).sum(axis=0),
+        "ignored": (targets == IGNORED).sum(axis=0),
+        "prevalence": prevalence(targets),
+    }
+    return {
+        "images": len(rows),
+        "patients": len({patient_key(labels.patients[row]) for row in rows.tolist()}),
+        **{name: dict(zip(labels.classes, own.tolist(), strict=True)) for name, own in by_class.items()},
+    }
 
 
 def too_rare(counts: dict[str, dict[str, Any]]) -> dict[str, list[str]]:
@@ -121,6 +121,7 @@ def _summary(audit: dict[str, Any], folder: Path) -> str:
         "row(s) did not meet --where.": intake.get("filtered"),
         f"bad image(s) were skipped: see {record}.": intake.get("bad"),
         f"image(s) repeat a picture of another split, and were left out: see {record}.": intake.get("copies"),
+        "image(s) took their patient from DICOM's patient ID.": intake.get("dicom_patients"),
         "image(s) are blank.": len(audit["blank"]),
         f"picture(s) occur more than once: {sum(own['patients'] > 1 for own in twins):,} under different patients, "
         f"{sum(not own['same_labels'] for own in twins):,} with different labels.": len(twins),

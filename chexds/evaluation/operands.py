@@ -1,6 +1,7 @@
 """The two sides of a comparison, on the same images and the classes that both predict."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,23 +12,30 @@ from chexds.data.names import image_key
 from chexds.data.panel import Panel, read_panels, read_scored
 from chexds.data.reading import Reading
 from chexds.data.tables import plain
-from chexds.errors import ChexdsError, refuse
+from chexds.errors import ChexdsError, refuse, suggestion
 from chexds.evaluation.scored import Scored
 from chexds.experiment.run_folder import RunFolder
+
+
+def check_label_flags(has_files: bool, label_file: Path | None, reading: Reading) -> None:
+    """Refuse flags that would be passed over."""
+    if not has_files and (label_file or reading != Reading()):
+        raise ChexdsError("Runs have their own labels. --labels and its flags are for prediction files.")
+    if not label_file and reading != Reading():
+        raise ChexdsError("The flags on how to read a label file need --labels.")
 
 
 def line_up(names: Sequence[str], label_file: Path | None, reading: Reading) -> tuple[Labels, dict[str, np.ndarray]]:
     """The labels, and each side's scores (images, classes) by its name."""
     files = [Path(name) for name in names if Path(name).is_file()]
     panels = {name: _of_run(name) for name in names if Path(name) not in files}
-    if not files and (label_file or reading != Reading()):
-        raise ChexdsError("Runs have their own labels. --labels and its flags are for prediction files.")
+    check_label_flags(bool(files), label_file, reading)
     if files and not (label_file or panels):
         raise ChexdsError("Prediction files need --labels.")
     file = label_file and read_label_file(label_file, reading)
     for name in [name for name in names if name not in panels]:
-        if file and label_file:
-            panels[name] = read_scored(file, label_file, {"test": [Path(name)]})["test"]
+        if file:
+            panels[name] = read_scored(file, {"test": [Path(name)]})["test"]
         else:
             panels[name] = read_panels(next(iter(panels.values())).labels, {"test": [Path(name)]})["test"]
     first, second = (panels[name] for name in names)
@@ -47,7 +55,7 @@ def line_up(names: Sequence[str], label_file: Path | None, reading: Reading) -> 
 
 
 def _of_run(name: str) -> Panel:
-    path, model = Path(name), "ensemble"
+    path, model = Path(name), None
     if path.parent.name == "members":
         path, model = path.parent.parent, path.name
     elif not path.is_dir():
@@ -55,4 +63,12 @@ def _of_run(name: str) -> Panel:
         if not folder or not (path := Path(folder)).is_dir():
             raise ChexdsError(f"{name} does not exist. Give a run folder, RUN:MEMBER or a prediction file.")
     scored = Scored(RunFolder(path))
-    return Panel(scored.labels("test"), scored.scores(model)[None])
+    models: dict[str, Callable[[], np.ndarray]] = {
+        "ensemble": scored.scores,
+        "mean": scored.mean_scores,
+        "best": partial(scored.member_scores, scored.best_member()),
+        **{member: partial(scored.member_scores, member) for member in scored.results["members"]},
+    }
+    if model is not None and model not in models:
+        raise ChexdsError(f'{path} has no model "{model}" among {", ".join(models)}.{suggestion(model, models)}')
+    return Panel(scored.labels("test"), (scored.scores() if model is None else models[model]())[None])

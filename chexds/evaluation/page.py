@@ -40,13 +40,13 @@ def assess_run(scored: Scored, by: list[str], sensitivity: float | None = None, 
 def usual_comparisons(scored: Scored, resamples: int = RESAMPLES) -> list[dict[str, Any]]:
     """The ensemble against the member that validated best, and against the plain mean."""
     own = f"the {METHOD_TITLES[scored.results['method']]} ensemble"
-    others = {f"its best member ({scored.best_member()})": "best"} if len(scored.results["members"]) > 1 else {}
+    best, others = scored.best_member(), {}
+    if len(scored.results["members"]) > 1:
+        others[f"its best member ({best})"] = scored.member_scores(best)
     if scored.results["method"] != "mean" and len(scored.results["weights"]) > 1:
-        others["the plain mean"] = "mean"
-    return [
-        compare(scored.labels("test"), {own: scored.scores(), name: scored.scores(key)}, resamples)
-        for name, key in others.items()
-    ]
+        others["the plain mean"] = scored.mean_scores()
+    labels = scored.labels("test")
+    return [compare(labels, {own: scored.scores(), name: scores}, resamples) for name, scores in others.items()]
 
 
 def write_page(scored: Scored) -> None:

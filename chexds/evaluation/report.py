@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from chexds.data.labels import is_finding, prevalence
-from chexds.data.names import patient_key
+from chexds.data.labels import is_finding
 from chexds.data.splits import OUT, SPLITS
+from chexds.evaluation.audit import count_images, count_splits
 from chexds.evaluation.formats import SUFFIXES, write_table
 from chexds.evaluation.page import write_page
 from chexds.evaluation.plots import distribution_figure, roc_figure, save_figure
@@ -82,17 +82,12 @@ def _rows(run: RunFolder, results: dict[str, Any], source: str) -> list[dict[str
 
 
 def _write_counts(run: RunFolder, data: RunData) -> None:
-    groups = {split: data.labels.take(data.rows(split).tolist()) for split in SPLITS}
-    groups = {"all": data.labels.take(np.flatnonzero(data.parts != OUT).tolist()), **groups}
-    rows: list[dict[str, Any]] = [
-        {"count": "images", **{name: len(own.images) for name, own in groups.items()}},
-        {"count": "patients", **{name: len(set(map(patient_key, own.patients))) for name, own in groups.items()}},
-    ]
-    for number, finding in enumerate(data.labels.classes):
-        counts = {name: int((own.targets[:, number] == 1).sum()) for name, own in groups.items()}
-        rows.append(
-            {"count": finding, **counts, "of all images (%)": 100 * float(prevalence(groups["all"].targets)[number])}
-        )
+    groups = {"all": count_images(data.labels, np.flatnonzero(data.parts != OUT))}
+    groups |= count_splits(data.labels, data.parts)
+    rows = [{"count": kind, **{name: own[kind] for name, own in groups.items()}} for kind in ("images", "patients")]
+    for finding, share in groups["all"]["prevalence"].items():
+        counts = {name: own["positives"][finding] for name, own in groups.items()}
+        rows.append({"count": finding, **counts, "of all images (%)": 100 * share})
     write_table(run.tables / "data", rows, ["count", *groups, "of all images (%)"])
 
 
@@ -104,15 +99,12 @@ def _write_figures(scored: Scored) -> None:
     title = f"Classes in {len(labels.images):,} images, split {data.split}"
     save_figure(distribution_figure(title, labels.classes, counts), run.figures / "class_distribution")
 
-    curves = {f"roc_member_{name}": (name, name) for name in results["weights"]}
-    curves["roc_ensemble"] = (f"Ensemble ({METHOD_TITLES[results['method']]})", "ensemble")
+    curves = {f"roc_member_{name}": (name, scored.member_scores(name)) for name in results["weights"]}
+    curves["roc_ensemble"] = (f"Ensemble ({METHOD_TITLES[results['method']]})", scored.scores())
     for stale in run.figures.glob("roc_member_*"):
         if stale.stem not in curves and stale.suffix in {".png", ".pdf"}:
             stale.unlink()
     targets = scored.labels("test").targets
-    for stem, (name, model) in curves.items():
+    for stem, (name, scores) in curves.items():
         title = f"{name}: {len(targets):,} test images, split {data.split}"
-        save_figure(
-            roc_figure(title, labels.classes, targets, scored.scores(model, member=stem != "roc_ensemble")),
-            run.figures / stem,
-        )
+        save_figure(roc_figure(title, labels.classes, targets, scores), run.figures / stem)

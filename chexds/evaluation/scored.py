@@ -9,7 +9,7 @@ import numpy as np
 
 from chexds.data.labels import Labels
 from chexds.data.panel import read_panels
-from chexds.errors import ChexdsError, suggestion
+from chexds.errors import ChexdsError
 from chexds.evaluation.calibration import Calibration, fit_calibration
 from chexds.experiment.run_folder import FORMAT_VERSION, RunData, RunFolder
 from chexds.storage import read_json, write_json
@@ -52,26 +52,16 @@ class Scored:
         members = self.results["members"]
         return max(members, key=lambda name: members[name]["val"]["mean_auroc"] or 0)
 
-    def scores(self, model: str = "ensemble", split: str = "test", member: bool = False) -> np.ndarray:
-        """(images, classes), of a member, the `ensemble`, its members' plain `mean` or the `best` member.
+    def scores(self, split: str = "test") -> np.ndarray:
+        """The ensemble's, as (images, classes)."""
+        return self._file(self.run.ensemble / f"{split}.csv", split)
 
-        `member` is for a member that is itself named ensemble.
-        """
-        known = [*self.results["members"], "ensemble", "mean", "best"]
-        if model not in known:
-            raise ChexdsError(
-                f'{self.run.path} has no model "{model}" among {", ".join(known)}.{suggestion(model, known)}'
-            )
-        if model == "ensemble" and not member:
-            return self._file(self.run.ensemble / f"{split}.csv", split)
-        names = (
-            [model]
-            if model in self.results["members"]
-            else self.results["weights"]
-            if model == "mean"
-            else [self.best_member()]
-        )
-        return np.mean([self._file(self.run.member(name).predictions(split), split) for name in names], axis=0)
+    def member_scores(self, name: str) -> np.ndarray:
+        return self._file(self.run.member(name).predictions("test"), "test")
+
+    def mean_scores(self) -> np.ndarray:
+        """The plain mean of the ensemble's members."""
+        return np.mean([self.member_scores(name) for name in self.results["weights"]], axis=0)
 
     def _file(self, path: Path, split: str) -> np.ndarray:
         if path not in self._read:
@@ -87,4 +77,4 @@ class Scored:
         if (path := self.run.ensemble / CALIBRATION).exists() and sensitivity is None:
             return parse_calibration(read_json(path, FORMAT_VERSION))
         # Run folders of version 1 store none.
-        return fit_calibration(self.scores(split="val"), self.labels("val").targets, sensitivity)
+        return fit_calibration(self.scores("val"), self.labels("val").targets, sensitivity)

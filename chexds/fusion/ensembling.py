@@ -80,7 +80,6 @@ def ensemble_files(
         raise ChexdsError(f"{out} holds a val.csv or test.csv that is no ensemble's. Choose another --out.")
     panels = read_scored(
         read_label_file(label_file, reading),
-        label_file,
         dict(zip(SCORED, zip(*members.values(), strict=True), strict=True)),
     )
     patients = [patient for panel in panels.values() for patient in panel.labels.patients]

@@ -6,6 +6,7 @@ import numpy as np
 
 from chexds.data.cores import core_count
 from chexds.data.labels import IGNORED, prevalence
+from chexds.evaluation.calibration import sigmoid
 
 BOOSTING = {
     "objective": "binary:logistic",
@@ -47,7 +48,7 @@ def _boost(features: np.ndarray, targets: np.ndarray, trees: int, seed: int) -> 
 
     def masked(margins: np.ndarray, _: object) -> tuple[np.ndarray, np.ndarray]:
         """The logistic loss's slope and curvature. XGBoost's own weights are per image, and not per label."""
-        chance = 1 / (1 + np.exp(-margins.reshape(targets.shape)))
+        chance = sigmoid(margins.reshape(targets.shape))
         return (chance - targets) * known, chance * (1 - chance) * known
 
     matrix = xgboost.QuantileDMatrix(features, targets.clip(0), max_bin=BOOSTING["max_bin"], nthread=core_count())

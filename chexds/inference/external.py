@@ -44,7 +44,7 @@ def score_external(
     gatherer = Gatherer(images, file.labels.images, file.filtered, options.workers or core_count())
     with tempfile.TemporaryDirectory() as folder, closing(Spool(Path(folder), card.size, card.resize)) as spool:
         gathered = gatherer.gather(spool, partial(decode, size=card.size, resize=card.resize))
-        intake = take_in(label_file, file, gathered, spool, options.skip_bad, None)
+        intake = take_in(file, gathered, spool, options.skip_bad, None)
         labels = _renamed(intake.labels, sources)
         refuse(
             f"{scored.run.path} was trained or calibrated on these images or their patients. Remove their labels",
