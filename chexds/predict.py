@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from chexds import command
@@ -41,7 +42,8 @@ def predict(args: argparse.Namespace) -> None:
     if args.heatmaps and result.images:
         from chexds.inference.heatmaps import write_heatmaps
 
-        write_heatmaps(model, args.paths, args.heatmaps, [known.index(plain(name)) for name in args.findings])
+        shown = replace(result, scores=card.calibration.apply(result.scores)) if args.raw else result
+        write_heatmaps(model, args.paths, shown, args.heatmaps, [known.index(plain(name)) for name in args.findings])
         print(f"Drew their heat maps in {args.heatmaps}.")
     if result.failed:
         lines = "".join(f"\n  {path}: {fault}" for path, fault in sorted(result.failed.items()))

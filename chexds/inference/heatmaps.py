@@ -16,7 +16,7 @@ from chexds.data.images import fit_square, read_grey
 from chexds.data.labels import is_finding
 from chexds.errors import ChexdsError
 from chexds.inference.inputs import HEATMAP, Inputs
-from chexds.inference.model import Model
+from chexds.inference.model import Model, Result
 from chexds.models.classifier import Classifier
 from chexds.storage import replacing
 
@@ -80,8 +80,8 @@ def _as_maps(network: Classifier, values: Tensor) -> Tensor:
     return values.permute(0, 3, 1, 2) if getattr(network.backbone, "output_fmt", None) == "NHWC" else values
 
 
-def write_heatmaps(model: Model, paths: Sequence[Path], out: Path, classes: Sequence[int] = ()) -> None:
-    """A sheet per image, with a row for each of `classes` or else for its likeliest findings."""
+def write_heatmaps(model: Model, paths: Sequence[Path], result: Result, out: Path, classes: Sequence[int]) -> None:
+    """A sheet per image of the calibrated `result`, with a row for each of `classes` or for its likeliest findings."""
     card, taken = model.card, set[str]()
     findings = [number for number, name in enumerate(card.classes) if is_finding(name)] or [0]
 
@@ -89,11 +89,11 @@ def write_heatmaps(model: Model, paths: Sequence[Path], out: Path, classes: Sequ
         grey = read_grey(content)[0]
         return np.asarray(fit_square(grey, card.size, card.resize)), fit_square(grey, TILE, card.resize)
 
-    inputs = Inputs(paths)
-    found = sorted(path for path, _ in inputs.read(len))
-    names = {path: _file_name(name, taken) for path, name in zip(found, inputs.names(found), strict=True)}
-    for path, (pixels, picture) in progress(inputs.read(load), "Drawing", len(found)):
-        chances = model.score(pixels[None])[0]
+    names = {path: _file_name(name, taken) for path, name in zip(result.paths, result.images, strict=True)}
+    scores = dict(zip(result.paths, result.scores, strict=True))
+    for path, (pixels, picture) in progress(Inputs(paths).read(load), "Drawing", len(names)):
+        if (chances := scores.get(path)) is None:  # It came after the predictions.
+            continue
         rows = list(classes) or sorted(findings, key=lambda number: -chances[number])[:SHOWN]
         maps = heat_maps(model, pixels, rows)
         columns = list(maps)[: len(maps) if len(maps) > 2 else 1]

@@ -34,6 +34,8 @@ BATCH_PIXELS = {"cpu": 2**19, "cuda": 2**22}
 class Result(Predictions):
     failed: dict[str, str]
     """Why, by file that could not be read."""
+    paths: list[str]
+    """Where each image is."""
 
 
 class Model:
@@ -79,7 +81,8 @@ class Model:
             scores.append(self.score(np.stack([pixels for _, pixels in batch]), raw))
         names = inputs.names(found)
         order = sorted(range(len(names)), key=names.__getitem__)
-        return Result([names[row] for row in order], self.classes, np.concatenate(scores)[order], inputs.failed)
+        names, found = ([own[row] for row in order] for own in (names, found))
+        return Result(names, self.classes, np.concatenate(scores)[order], inputs.failed, found)
 
     @torch.no_grad()
     def score(self, pixels: np.ndarray, raw: bool = False) -> np.ndarray:

@@ -1,5 +1,7 @@
 """A backbone with a head, from grey pixels to logits."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -83,6 +85,15 @@ class Classifier(nn.Module):
         for name, parameter in self.backbone.named_parameters():
             is_norm = isinstance(self.backbone.get_submodule(name.rpartition(".")[0]), _BatchNorm)
             parameter.requires_grad_((backbone or is_norm) and name not in self._unused)
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Training passes within it leave no gradients, and no trace in the batch-norm statistics."""
+        statistics = [buffer.clone() for buffer in self.buffers()]
+        yield
+        self.zero_grad()
+        for buffer, before in zip(self.buffers(), statistics, strict=True):
+            buffer.copy_(before)
 
     def parameter_count(self) -> int:
         used = [parameter for name, parameter in self.backbone.named_parameters() if name not in self._unused]

@@ -69,16 +69,14 @@ class Compiler:
         """The model to train with its present frozen parameters. It is left as it was."""
         thawed = tuple(parameter.requires_grad for parameter in self.model.parameters())
         if self.mode != "eager" and thawed not in self._checked:
-            started, statistics = time.perf_counter(), [buffer.clone() for buffer in self.model.buffers()]
-            try:
-                self._checked[thawed] = self._compile()
-            except Exception as error:  # Compilers, drivers and missing tools raise many types.
-                print(f"warning: training goes on without compiling ({first_line(error)}).", file=sys.stderr)
-                self.mode = "eager"
-                torch.compiler.reset()
-            self.model.zero_grad()
-            for buffer, before in zip(self.model.buffers(), statistics, strict=True):
-                buffer.copy_(before)
+            started = time.perf_counter()
+            with self.model.trial():
+                try:
+                    self._checked[thawed] = self._compile()
+                except Exception as error:  # Compilers, drivers and missing tools raise many types.
+                    print(f"warning: training goes on without compiling ({first_line(error)}).", file=sys.stderr)
+                    self.mode = "eager"
+                    torch.compiler.reset()
             self.seconds += time.perf_counter() - started
         return self.model if self.mode == "eager" else self._checked[thawed]
 

@@ -42,16 +42,14 @@ def place(model: Classifier, member: Member, images: int, ranks: Ranks) -> tuple
 
 def largest_that_fits(model: Classifier, wanted: int) -> int:
     """Halve `wanted` until a training pass fits in the device's memory. The model is left as it was."""
-    statistics = [buffer.clone() for buffer in model.buffers()]
     count = wanted
-    while not _fits(model, count):
-        if count == 1:
-            raise ChexdsError(
-                "One image does not fit in this GPU's memory. Set train.checkpointing=true, or lower data.size."
-            )
-        count = -(-count // 2)
-    for buffer, before in zip(model.buffers(), statistics, strict=True):
-        buffer.copy_(before)
+    with model.trial():
+        while not _fits(model, count):
+            if count == 1:
+                raise ChexdsError(
+                    "One image does not fit in this GPU's memory. Set train.checkpointing=true, or lower data.size."
+                )
+            count = -(-count // 2)
     return count
 
 
