@@ -1,12 +1,12 @@
 """Choose a recipe on nih-10k by patient-level cross-validation. The test set takes no part.
 
-`levers` measures each lever on a small model. `confirm` compares candidate.yaml with the plain recipe on the
+`levers` measures each lever on a small model. `confirm` compares configs/nih-10k.yaml with the plain recipe on the
 real backbones. Finished runs are kept, so the command can be stopped and repeated.
 """
 
 import argparse
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
@@ -59,11 +59,16 @@ LEVERS = {
 # Each run has half the levers on, so all runs measure each lever. The second fold has the other half, which keeps a
 # lever's effect apart from that of any pair.
 DESIGN = [sign * hadamard(16)[:, 1 : len(LEVERS) + 1] > 0 for sign in (1, -1)]
+PAIRED = replace(SMALL, backbone="resnet18.a1_in1k", epochs=6, lr=2e-3)
+PAIRED_LEVERS = {"drop_path": 0.2, "keep_by": "last"}
+"""Outside the design: DenseNet has no drop-path, and `keep_by` has a third value."""
 PLAIN = {
     "densenet121": Member(backbone="densenet121.tv_in1k", size=128, epochs=4, lr=3e-4, patience=99),
     "swin_t": Member(backbone="swin_tiny_patch4_window7_224.ms_in1k", size=128, epochs=4, lr=1.5e-4, patience=99),
 }
 QUICK = replace(PLAIN["densenet121"], epochs=2, start_size=64, batch_size=32)
+SEED = 1
+"""The recipes were tuned with seed 0, and its luck would flatter them."""
 
 
 def shrink_and_jitter(jitter: float, images: torch.Tensor, side: int) -> torch.Tensor:
@@ -75,6 +80,10 @@ def shrink_and_jitter(jitter: float, images: torch.Tensor, side: int) -> torch.T
     images = 255 * (images / 255) ** gamma
     mean = images.mean(dim=(2, 3), keepdim=True)
     return (brightness * (mean + contrast * (images - mean))).clamp(0, 255)
+
+
+def _mean_auroc(run: MemberFolder) -> float:
+    return run.record()["scores"]["test"]["mean_auroc"]
 
 
 class Experiment:
@@ -116,6 +125,12 @@ class Experiment:
                 runs.append(self.train("levers", replace(SMALL, seed=seed, **chosen), fold))
         return runs
 
+    def paired_runs(self, name: str, **settings: object) -> np.ndarray:
+        """The AUROC for each seed and fold."""
+        members = [replace(PAIRED, seed=seed, **settings) for seed in range(3)]
+        runs = [self.train(f"paired-{name}", member, fold) for member in members for fold in range(FOLDS)]
+        return np.array([_mean_auroc(run) for run in runs])
+
     def labels_of(self, fold: int, split: str = "test") -> Labels:
         return self.shards.labels.take(self.folds[fold].rows(split).tolist())
 
@@ -132,7 +147,7 @@ class Experiment:
 def levers(experiment: Experiment) -> None:
     """A linear fit over all runs. Its intervals cover seeds, and the levers' interplay."""
     runs = [experiment.lever_runs(fold) for fold in range(FOLDS)]
-    scores = np.array([run.record()["scores"]["test"]["mean_auroc"] for own in runs for run in own])
+    scores = np.array([_mean_auroc(run) for own in runs for run in own])
     on = dict(zip([f"`{name}: {value}`" for name, value in LEVERS.items()], np.vstack(DESIGN).T, strict=True))
     # Both set the backbone's rate. Alone, one leaves it too high and the other too low.
     on["`lr` and `first_layer_lr` together or neither, against one alone"] = (
@@ -148,8 +163,15 @@ def levers(experiment: Experiment) -> None:
     )
     for name, effect, own in zip(on, effects, reach, strict=False):
         print(f"| {name} | {shown(effect, [effect - own, effect + own], '+.3f')} |")
+    for name, value in PAIRED_LEVERS.items():
+        gains = experiment.paired_runs(name, **{name: value}) - experiment.paired_runs("none")
+        print(f"| `{name}: {value}` | {_mean_gain(gains, '+.3f')} |")
     gains = [gain for fold, own in enumerate(runs) for gain in _class_weight_gains(experiment, fold, own)]
-    print(f"| weights per class | {shown(np.mean(gains), stats.ttest_1samp(gains, 0).confidence_interval(), '+.4f')} |")
+    print(f"| weights per class | {_mean_gain(gains, '+.4f')} |")
+
+
+def _mean_gain(gains: Sequence[float] | np.ndarray, form: str) -> str:
+    return shown(np.mean(gains), stats.ttest_1samp(gains, 0).confidence_interval(), form)
 
 
 def _class_weight_gains(experiment: Experiment, fold: int, runs: list[MemberFolder]) -> Iterator[float]:
@@ -165,14 +187,13 @@ def _class_weight_gains(experiment: Experiment, fold: int, runs: list[MemberFold
 
 
 def confirm(experiment: Experiment) -> None:
-    candidate = load_config(str(Path(__file__).with_name("candidate.yaml"))).members
-    recipes = {"plain": PLAIN, "candidate": candidate, "quick": {"densenet121": QUICK}}
+    recipes = {"plain": PLAIN, "nih-10k": load_config("nih-10k").members, "quick": {"densenet121": QUICK}}
     scores, minutes = {}, {}
     for recipe, members in recipes.items():
         # The plain script leaves the head as torch draws it.
         with mock.patch.object(heads, "LINEAR_START", 1 if recipe == "plain" else heads.LINEAR_START):
             for name, member in members.items():
-                runs = [experiment.train(f"{recipe}-{name}", member, fold) for fold in range(FOLDS)]
+                runs = [experiment.train(f"{recipe}-{name}", replace(member, seed=SEED), fold) for fold in range(FOLDS)]
                 scores[recipe, name] = [experiment.scores(run, "test") for run in runs]
                 minutes[recipe, name] = np.mean([run.record()["ended"] - run.record()["started"] for run in runs]) / 60
         if len(members) > 1:

@@ -83,3 +83,14 @@ def test_the_best_recipes_backbones_exist_and_take_its_settings(name):
     with torch.device("meta"):
         for side in {member.size, member.start_size or member.size}:
             assert create_backbone(member, pretrained=False)(torch.zeros(2, 3, side, side)).ndim == 2
+
+
+def test_keeping_the_last_epoch_overrides_scores_and_patience(job, tmp_path):
+    never_better = ["train.epochs=3", "train.patience=1", "train.min_delta=9", "train.keep_delta=9"]
+    chexds("train", *job(), *never_better, "train.keep_by=last")
+    record, history = (
+        read_json(tmp_path / "run/members/resnet/member.json"),
+        read_rows(tmp_path / "run/members/resnet/history.csv"),
+    )
+    assert record["best_epoch"] == len(history) == 3
+    assert record["scores"]["val"]["mean_auroc"] == pytest.approx(float(history[-1]["val_auroc"]))

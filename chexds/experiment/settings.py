@@ -81,8 +81,8 @@ class Train:
 
     ema: Annotated[float, Between(0, 0.99999)] = 0.0
     """The decay per step of a moving average of the weights, which is then what is validated and kept."""
-    keep_by: Literal["loss", "auroc"] = "loss"
-    """The validation score that chooses weights and ends stages."""
+    keep_by: Literal["loss", "auroc", "last"] = "loss"
+    """The validation score that chooses weights and ends stages. `last` runs every epoch, and keeps the last."""
     patience: Count = 3
     """End a stage after this many epochs in which that score has not improved by `min_delta`."""
     min_delta: Amount = 1e-4

@@ -53,9 +53,10 @@ class Progress:
         self.history.append({"epoch": self.epoch, "stage": self.stage, **row})
         by_auroc = settings.keep_by == "auroc" and row["val_auroc"] is not None
         loss = 1 - row["val_auroc"] if by_auroc else row["val_loss"]
-        if self.best_loss is None or loss < self.best_loss - settings.keep_delta:
+        last = settings.keep_by == "last"
+        if last or self.best_loss is None or loss < self.best_loss - settings.keep_delta:
             self.best_epoch, self.best_loss = self.epoch, loss
-        if self.reference_loss is None or loss < self.reference_loss - settings.min_delta:
+        if last or self.reference_loss is None or loss < self.reference_loss - settings.min_delta:
             self.reference_loss, self.stale = loss, 0
         else:
             self.stale += 1
