@@ -13,7 +13,8 @@ train:
   ema: 0.9995
   prior: true
   flip_average: true
-  patience: 12  # Images grow and the rate falls to the end, so the last epochs are the best.
+  keep_by: auroc
+  patience: 12  # Images grow and the rate falls to the end, so no early epoch may end the run.
 ensemble: {per_class: true}
 members:
   convnext_v2: {backbone: convnextv2_base.fcmae_ft_in22k_in1k_384, start_size: 256}

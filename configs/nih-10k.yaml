@@ -11,7 +11,7 @@ train:
   flip_average: true
   keep_by: last  # The validation set is too small to choose an epoch.
 members:
-  densenet121: {backbone: densenet121.tv_in1k, epochs: 8, lr: 3e-4}
+  densenet121: {backbone: densenet121.tv_in1k, epochs: 6, lr: 3e-4}
   swin_t:
     backbone: swin_tiny_patch4_window7_224.ms_in1k
     # Windows of 7 would pad the third stage's 8 x 8 map to 14 x 14. Growing images need a size that is not strict.
