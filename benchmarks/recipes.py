@@ -1,13 +1,14 @@
-"""Choose a recipe on nih-10k by patient-level cross-validation. The test set takes no part.
+"""Choose a recipe on nih-10k by patient-level cross-validation.
 
 `levers` measures each lever on a small model. `confirm` compares configs/nih-10k.yaml with the plain recipe on the
-real backbones. Finished runs are kept, so the command can be stopped and repeated.
+real backbones. The test set takes no part in either. `plain` predicts it with the plain recipe, for `chexds compare`.
+Finished runs are kept, so the command can be stopped and repeated.
 """
 
 import argparse
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from itertools import compress, product
@@ -21,7 +22,7 @@ from scipy.linalg import hadamard
 from timing import DATA
 
 from chexds.data.labels import Labels, is_finding
-from chexds.data.predictions import read_predictions
+from chexds.data.predictions import read_predictions, write_predictions
 from chexds.data.reading import Sharding
 from chexds.data.sharding import make_shards
 from chexds.data.shards import Shards
@@ -41,6 +42,8 @@ from chexds.training.ranks import Ranks
 from chexds.training.recipe import train_member
 
 FOLDS = 2
+WHOLE = FOLDS
+"""The data set's own split follows the folds."""
 SMALL = Member(backbone="densenet121.tv_in1k", size=64, epochs=4, lr=3e-4, patience=99)
 LEVERS = {
     "ema": 0.98,
@@ -59,9 +62,6 @@ LEVERS = {
 # Each run has half the levers on, so all runs measure each lever. The second fold has the other half, which keeps a
 # lever's effect apart from that of any pair.
 DESIGN = [sign * hadamard(16)[:, 1 : len(LEVERS) + 1] > 0 for sign in (1, -1)]
-PAIRED = replace(SMALL, backbone="resnet18.a1_in1k", epochs=6, lr=2e-3)
-PAIRED_LEVERS = {"drop_path": 0.2, "keep_by": "last"}
-"""Outside the design: DenseNet has no drop-path, and `keep_by` has a third value."""
 PLAIN = {
     "densenet121": Member(backbone="densenet121.tv_in1k", size=128, epochs=4, lr=3e-4, patience=99),
     "swin_t": Member(backbone="swin_tiny_patch4_window7_224.ms_in1k", size=128, epochs=4, lr=1.5e-4, patience=99),
@@ -82,10 +82,6 @@ def shrink_and_jitter(jitter: float, images: torch.Tensor, side: int) -> torch.T
     return (brightness * (mean + contrast * (images - mean))).clamp(0, 255)
 
 
-def _mean_auroc(run: MemberFolder) -> float:
-    return run.record()["scores"]["test"]["mean_auroc"]
-
-
 class Experiment:
     """A fold is scored by models that trained on 7/8 of the other patients, and were validated on the rest."""
 
@@ -103,6 +99,7 @@ class Experiment:
             parts[self.rows[fold_of == fold]] = "test"
             parts[rest] = np.where(make_folds(labels.take(rest.tolist()), 8, seed=0) == 0, "val", "train")
             self.folds.append(RunData(labels, parts, f"fold {fold}", 0, f"{fold} of {FOLDS}"))
+        self.folds.append(RunData(labels, self.shards.parts, "split.csv", 0, "whole"))
 
     def train(self, name: str, member: Member, fold: int) -> MemberFolder:
         folder = MemberFolder(self.out / f"{name}-seed{member.seed}-fold{fold}")
@@ -125,12 +122,6 @@ class Experiment:
                 runs.append(self.train("levers", replace(SMALL, seed=seed, **chosen), fold))
         return runs
 
-    def paired_runs(self, name: str, **settings: object) -> np.ndarray:
-        """The AUROC for each seed and fold."""
-        members = [replace(PAIRED, seed=seed, **settings) for seed in range(3)]
-        runs = [self.train(f"paired-{name}", member, fold) for member in members for fold in range(FOLDS)]
-        return np.array([_mean_auroc(run) for run in runs])
-
     def labels_of(self, fold: int, split: str = "test") -> Labels:
         return self.shards.labels.take(self.folds[fold].rows(split).tolist())
 
@@ -147,7 +138,7 @@ class Experiment:
 def levers(experiment: Experiment) -> None:
     """A linear fit over all runs. Its intervals cover seeds, and the levers' interplay."""
     runs = [experiment.lever_runs(fold) for fold in range(FOLDS)]
-    scores = np.array([_mean_auroc(run) for own in runs for run in own])
+    scores = np.array([run.record()["scores"]["test"]["mean_auroc"] for own in runs for run in own])
     on = dict(zip([f"`{name}: {value}`" for name, value in LEVERS.items()], np.vstack(DESIGN).T, strict=True))
     # Both set the backbone's rate. Alone, one leaves it too high and the other too low.
     on["`lr` and `first_layer_lr` together or neither, against one alone"] = (
@@ -163,15 +154,8 @@ def levers(experiment: Experiment) -> None:
     )
     for name, effect, own in zip(on, effects, reach, strict=False):
         print(f"| {name} | {shown(effect, [effect - own, effect + own], '+.3f')} |")
-    for name, value in PAIRED_LEVERS.items():
-        gains = experiment.paired_runs(name, **{name: value}) - experiment.paired_runs("none")
-        print(f"| `{name}: {value}` | {_mean_gain(gains, '+.3f')} |")
     gains = [gain for fold, own in enumerate(runs) for gain in _class_weight_gains(experiment, fold, own)]
-    print(f"| weights per class | {_mean_gain(gains, '+.4f')} |")
-
-
-def _mean_gain(gains: Sequence[float] | np.ndarray, form: str) -> str:
-    return shown(np.mean(gains), stats.ttest_1samp(gains, 0).confidence_interval(), form)
+    print(f"| weights per class | {shown(np.mean(gains), stats.ttest_1samp(gains, 0).confidence_interval(), '+.4f')} |")
 
 
 def _class_weight_gains(experiment: Experiment, fold: int, runs: list[MemberFolder]) -> Iterator[float]:
@@ -186,12 +170,16 @@ def _class_weight_gains(experiment: Experiment, fold: int, runs: list[MemberFold
         yield found[0]["mean_auroc"] - found[1]["mean_auroc"]
 
 
+def _drawn_head() -> AbstractContextManager:
+    """The plain script leaves the head as torch draws it."""
+    return mock.patch.object(heads, "LINEAR_START", 1)
+
+
 def confirm(experiment: Experiment) -> None:
     recipes = {"plain": PLAIN, "nih-10k": load_config("nih-10k").members, "quick": {"densenet121": QUICK}}
     scores, minutes = {}, {}
     for recipe, members in recipes.items():
-        # The plain script leaves the head as torch draws it.
-        with mock.patch.object(heads, "LINEAR_START", 1 if recipe == "plain" else heads.LINEAR_START):
+        with _drawn_head() if recipe == "plain" else nullcontext():
             for name, member in members.items():
                 runs = [experiment.train(f"{recipe}-{name}", replace(member, seed=SEED), fold) for fold in range(FOLDS)]
                 scores[recipe, name] = [experiment.scores(run, "test") for run in runs]
@@ -208,10 +196,19 @@ def confirm(experiment: Experiment) -> None:
         print(f"| {recipe} | {name} | {minutes[recipe, name]:.1f} | {found[0]:.3f} | {text} |")
 
 
+def plain(experiment: Experiment) -> None:
+    with _drawn_head():
+        runs = [experiment.train(f"plain-{name}", member, WHOLE) for name, member in PLAIN.items()]
+    found = [read_predictions(run.predictions("test"), experiment.labels.classes) for run in runs]
+    mean = replace(found[0], scores=np.mean([own.scores for own in found], axis=0))
+    write_predictions(path := experiment.out / "plain.csv", mean)
+    print(f"Wrote the plain recipe's test predictions to {path}.")
+
+
 def main() -> None:
-    parts = {"levers": levers, "confirm": confirm}
+    parts = {"levers": levers, "confirm": confirm, "plain": plain}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=parts, help="default: both")
+    parser.add_argument("part", nargs="?", choices=parts, help="default: all")
     parser.add_argument("--out", type=Path, default=Path("runs/recipes"))
     args = parser.parse_args()
     for name in [args.part] if args.part else parts:
