@@ -1,6 +1,7 @@
 """Simulated speed-ups over one GPU: the scheduler's plans for both papers on all of ChestX-ray14. It times nothing."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from chexds.cluster.machine import Gpu, Machine
@@ -27,7 +28,7 @@ def main() -> None:
             for count in (1, *GPUS):
                 machine = Machine(8 * count, 1e11 * count, tuple(Gpu(str(n), "H100", 8e10) for n in range(count)))
                 with tempfile.TemporaryDirectory() as folder:
-                    repeats = Repeats(Path(folder), config, folds=folds)
+                    repeats = Repeats(Path(folder), replace(config, folds=folds))
                     seconds.append(length(Plan(repeats, [IMAGES] * folds, works, machine, Demands()).placed))
             speed_ups = " | ".join(f"{seconds[0] / each:.1f}" for each in seconds[1:])
             print(f"| `{paper}` | {folds} | {folds * len(config.members)} | {speed_ups} |", flush=True)

@@ -3,13 +3,14 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 import pandas as pd
 
 from chexds.config import Config
-from chexds.config_files import load_config
+from chexds.config_files import blank_config, changes_in, is_auto, load_config
 from chexds.data.alignment import align_with_label_file
 from chexds.data.cells import TableSource, path_of
 from chexds.data.formats import read_label_file
@@ -77,7 +78,8 @@ def fit(
     *,
     split: Table | None = None,
     seeds: int = 1,
-    folds: int = 1,
+    folds: int | None = None,
+    budget: str | None = None,
     start_from: PathLike | None = None,
     class_map: PathLike | Mapping[str, str] | None = None,
     same_patients: bool = False,
@@ -91,13 +93,15 @@ def fit(
     The work runs in other processes. An interrupt saves it, and the same call continues it or returns the finished run.
 
     Args:
-        config: A shipped config's name, a YAML file, a dict of the same keys, or a `Config`.
+        config: A shipped config's name, a YAML file, a dict of the same keys, or a `Config`. `"auto"` chooses one
+            from the data, the hardware and the budget.
         shards: What `make_shards` returned, or its folder. Several are pooled.
         out: The run folder.
         overrides: Config values by their dotted keys, such as `{"train.epochs": 3}`.
         split: Split the shards anew, as in `make_shards`.
         seeds: Repeat the run with this many training seeds.
         folds: Repeat it with this many validation folds, and one test set.
+        budget: Size the schedules to this time, such as `"45m"` or `"2h"`.
         start_from: A finished run. Each member starts from the member of the same name there.
         class_map: For pooled shards, the name under which a class joins the others.
         same_patients: Equal IDs in pooled shards are the same people.
@@ -107,19 +111,23 @@ def fit(
         at_once: The most jobs that run at a time.
         verbose: Print the progress and the table of results.
     """
+    from chexds.auto import run_automatically
     from chexds.cluster.detached import call_detached
     from chexds.cluster.experiment import Demands, run_experiment
     from chexds.data.pool import Pooling
     from chexds.runs.experiment import Experiment
 
     _require_counts(seeds=seeds, folds=folds, ranks=ranks, at_once=at_once)
-    settings = load_config(config, overrides or (), start_from)
+    flags = {
+        key: value for key, value in {"folds": folds and int(folds), "budget": budget}.items() if value is not None
+    }
+    changes = [*changes_in(overrides or ()), *flags.items()]
+    settings = blank_config(changes, start_from) if is_auto(config) else load_config(config, changes, start_from)
     sources = [os.path.expanduser(source) for source in _list(shards)]  # noqa: PTH111
     pooling = Pooling(_class_map(class_map), "same" if same_patients else None)
-    experiment = Experiment(
-        settings, _path(out), sources, _optional(split), int(seeds), int(folds), other_patients, pooling
-    )
-    call_detached(run_experiment, experiment, Demands(ranks, at_once), verbose=verbose)
+    experiment = Experiment(settings, _path(out), sources, _optional(split), int(seeds), other_patients, pooling)
+    work = partial(run_automatically, changes) if is_auto(config) else run_experiment
+    call_detached(work, experiment, Demands(ranks, at_once), verbose=verbose)
     return Run(experiment.out)
 
 

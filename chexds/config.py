@@ -15,6 +15,12 @@ RULES = ConfigDict(
 MEMBER_NAME = re.compile(r"[^\W\d_][\w+-]*")
 
 
+def seconds_of(duration: str) -> float:
+    """Of a `Duration`."""
+    units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+    return sum(float(count) * units[unit] for count, unit in re.findall(r"([\d.]+)(\w)", duration))
+
+
 def _refuse_bool(value: Any) -> Any:
     """Numbers may be text, as YAML reads 1e-4, but `flip: true` must not pass for a probability of 1."""
     if isinstance(value, bool):
@@ -31,6 +37,8 @@ Amount = Annotated[float, Field(ge=0), NO_BOOL]
 Share = Annotated[float, Field(ge=0, le=1), NO_BOOL]
 Deviation = Annotated[float, Field(ge=0.001, le=1), NO_BOOL]
 Code = Annotated[str, Field(pattern=r".:\w+$", title="file.py:name or package.module:name")]
+Minutes = Annotated[float, Field(gt=0), NO_BOOL]
+Duration = Annotated[str, Field(pattern=r"^(\d+(\.\d+)?[dhms])+$", title="a time such as 45m, 2h or 1h30m")]
 PublicSet = Literal["nih", "chexpert", "mimic", "padchest", "rsna", "vindr", "shenzhen", "brax"]
 
 
@@ -46,12 +54,18 @@ class Data:
 
 @dataclass(frozen=True, kw_only=True, config=RULES)
 class Train:
+    mode: Literal["finetune", "probe", "probe_finetune"] = "finetune"
+    """`probe` fits only a linear head, on frozen features. `probe_finetune` then trains everything from that head."""
     head_epochs: OptionalCount = 0
     """A first stage that trains only the head and the batch-norm layers."""
     epochs: Count = 10
     """The main stage, which trains everything."""
     final_epochs: OptionalCount = 0
     """A last stage, which starts from the best weights so far."""
+    minutes: Minutes | None = None
+    """A member's time, scoring included. Its stages keep their proportions, and are sized to it from measured speed."""
+    max_epochs: Count = 30
+    """With `minutes`, the main stage grows no longer than this, or than `epochs`."""
 
     batch_size: Count = 64
     """Images per optimizer step, over all ranks."""
@@ -198,6 +212,10 @@ class Config:
     name: str = "chexds"
     """The MLflow experiment."""
     seed: Seed = 0
+    folds: Count = 1
+    """Repeat the run with this many validation folds, and one test set. The repeats predict together."""
+    budget: Duration | None = None
+    """The whole run's time, which is divided among the members as their `minutes`."""
     track: StrictBool = True
     """Log to MLflow while the run goes on."""
     paper: Literal["chexds", "synthensemble"] | None = None
@@ -235,6 +253,8 @@ class Config:
                     raise ChexdsError(f"members.{name}.size is {member.size}, above data.size. Raise that to match.")
                 if member.pretrained_key and not isinstance(member.pretrained, str):
                     raise ChexdsError(f"members.{name}.pretrained_key needs a file as `pretrained`.")
+                if member.mode != "finetune" and member.head != "linear":
+                    raise ChexdsError(f"members.{name} has mode {member.mode}, which needs the linear head.")
                 if (member.start_size or 0) > member.size:
                     raise ChexdsError(f"members.{name}.start_size is above its size of {member.size}.")
             elif member.source not in networks:

@@ -15,6 +15,7 @@ from chexds.config import Classical, Config, Data, Ensemble, Job, Member, Train,
 from chexds.errors import ChexdsError, suggestion
 from chexds.storage import json_text, load_yaml, read_yaml
 
+Overrides = Mapping[str, Any] | Sequence[str | tuple[str, Any]]
 RECORD = "record"
 """The section that a run adds to its config.yaml. It is no setting, so that file can be given as a config again."""
 SECTIONS = {"train.": Train, "data.": Data, "": Config, "ensemble.": Ensemble, "job.": Job, "members.NAME.": Member}
@@ -31,7 +32,7 @@ def shipped(folder: str) -> Path:
 
 def load_config(
     source: str | os.PathLike[str] | Mapping[str, Any] | Config,
-    overrides: Mapping[str, Any] | Sequence[str] = (),
+    overrides: Overrides = (),
     start_from: str | os.PathLike[str] | None = None,
 ) -> Config:
     """Check a config, and fill in its defaults.
@@ -47,10 +48,7 @@ def load_config(
     else:
         values = {"name": (path := _find(os.fspath(source))).stem, **read_yaml(path)}
         folders.insert(0, path.parent)
-    if isinstance(overrides, Mapping):
-        changes = list(_plain_values(overrides).items())
-    else:
-        changes = list(map(_split_override, [overrides] if isinstance(overrides, str) else overrides))
+    changes = changes_in(overrides)
     for number, (key, value) in enumerate(changes):
         for later, other in changes[number + 1 :]:
             if (key == later and value != other) or (key.startswith(f"{later}.") and other is not None):
@@ -66,6 +64,26 @@ def load_config(
             member, pretrained=str(_earlier_weights(Path(start_from or "").expanduser(), name))
         )
     return config
+
+
+def changes_in(overrides: Overrides) -> list[tuple[str, Any]]:
+    if isinstance(overrides, Mapping):
+        return list(_plain_values(overrides).items())
+    each = [overrides] if isinstance(overrides, str) else overrides
+    return [_split_override(change) if isinstance(change, str) else change for change in each]
+
+
+def is_auto(source: object) -> bool:
+    return isinstance(source, str) and source == "auto"
+
+
+def blank_config(overrides: Overrides, start_from: object = None) -> Config:
+    """What is known of `auto` before it has chosen its members: the user's settings, checked."""
+    if start_from:
+        raise ChexdsError("auto chooses its own members. To fine-tune a run, give its config.yaml with --from.")
+    changes = {key: value for key, value in changes_in(overrides) if key.partition(".")[0] != "members"}
+    size = {"data": {"size": 512}}  # the most that it chooses
+    return load_config({**size, "members": {"any": {"backbone": "resnet18"}}}, changes)
 
 
 def parse_config(values: dict[str, Any]) -> Config:
@@ -139,6 +157,8 @@ def _find(source: str) -> Path:
         return Path(source).expanduser()
     if (name := source.removesuffix(".yaml")) in known:
         return known[name]
+    if is_auto(source):
+        raise ChexdsError("Only run and submit choose a config. Give this command the auto.yaml that they write.")
     names = ", ".join(sorted(known))
     raise ChexdsError(
         f'The config "{source}" is neither a file nor one of {names}.{suggestion(Path(source).stem, known)}'
@@ -217,5 +237,7 @@ def _allowed(schema: dict[str, Any]) -> str:
         return f"a list of {schema.get('minItems', 'any number')}, each {_allowed(schema['items'])}"
     if "enum" in schema or "const" in schema:
         return " or ".join(schema.get("enum") or [schema["const"]])
+    if "exclusiveMinimum" in schema:
+        return f"{TYPES[schema['type']]} above {schema['exclusiveMinimum']}"
     limits = " from {minimum} to {maximum}" if "maximum" in schema else " of at least {minimum}" * ("minimum" in schema)
     return TYPES[schema["type"]] + limits.format_map(schema)

@@ -24,9 +24,14 @@ as_rank='if ((SLURM_NTASKS > 1)); then
     export WORLD_SIZE=$SLURM_NTASKS RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID
 fi
 exec "$@"'
+# The tasks of `chexds tune --submit` stop and requeue in the same way.
+command=(train --member "${SLURM_ARRAY_TASK_ID:-0}")
+if [[ ${CHEXDS_COMMAND:-} == tune ]]; then
+    command=(tune)
+fi
 # --wait=0: under a site's WaitTime, srun would kill rank 0 while it writes, soon after the others have exited.
 srun --kill-on-bad-exit --wait=0 --cpus-per-task="$OMP_NUM_THREADS" bash -c "$as_rank" rank \
-    "${CHEXDS_PYTHON:-python}" -m chexds train --member "${SLURM_ARRAY_TASK_ID:-0}" "$@" &
+    "${CHEXDS_PYTHON:-python}" -m chexds "${command[@]}" "$@" &
 ranks=$!
 
 # A job that is no longer RUNNING was cancelled, or SLURM is requeueing it already.

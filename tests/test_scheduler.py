@@ -42,7 +42,7 @@ def table(monkeypatch):
 
 
 def plan_of(folder, config, gpus, *overrides, folds=1, demands=Demands(), gpu_memory=8e10, cores=64, memory=1e12):  # noqa: B008
-    repeats = Repeats(folder, load_config(config, overrides), folds=folds)
+    repeats = Repeats(folder, replace(load_config(config, overrides), folds=folds))
     machine = Machine(cores, memory, tuple(Gpu(str(number), "card", gpu_memory) for number in range(gpus)))
     return Plan(repeats, [NIH] * folds, WORKS, machine, demands)
 
@@ -162,7 +162,7 @@ def test_jobs_wait_for_the_hosts_memory(tmp_path):
 def test_the_last_fold_keeps_the_batch_per_gpu_of_the_others(tmp_path):
     assert widths_of(plan_of(tmp_path, "chexds", 8, "members.densenet121=null"))["swin_b"] >= 4
     for fold in (1, 2):
-        folder = Repeats(tmp_path, load_config("chexds"), folds=3)[fold].run.member("swin_b")
+        folder = Repeats(tmp_path, load_config("chexds", ["folds=3"]))[fold].run.member("swin_b")
         folder.path.mkdir(parents=True)
         folder.note(state="finished", settings={}, setup={"images_at_once": 32})
         for path in (folder.weights, folder.predictions("val"), folder.predictions("test")):

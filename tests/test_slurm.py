@@ -267,3 +267,21 @@ def test_a_missing_image_is_found_before_queueing(no_slurm, config, phantoms, tm
 def test_time_limits_are_read_as_sbatch_reads_them():
     limits = {"5": 300, "5:30": 330, "4:00:00": 14400, "1-2": 93600, "1-0:30": 88200, "2-00:00:05": 172805}
     assert {limit: seconds_in(limit) for limit in limits} == limits
+
+
+def test_a_budget_and_a_study_run_on_the_cluster(cluster, config, halves, tmp_path):
+    source = [config, "--shards", halves, "--cpus=1", "members.vit=null"]
+    chexds(*(command := ["submit", *source, "--out=run", "--budget=10m", "train.max_epochs=3"]))
+    chexds(*command)
+    chexds("tune", *source, "--out=study", "--submit", "--at-once=2", "--trials=3", "--search=train.lr", "track=true")
+    drained()
+    record = read_json(tmp_path / "run/members/resnet/member.json")
+    assert 9 < record["settings"]["minutes"] < 10 and record["schedule"]["epochs"] == 3
+    assert (tmp_path / "run/report.html").exists(), logs(tmp_path / "run")
+    assert [row["state"] for row in read_rows(tmp_path / "study/trials.csv")] == ["complete"] * 3, logs(
+        tmp_path / "study"
+    )
+    client = MlflowClient(f"sqlite:///{tmp_path}/study/mlflow.db")
+    assert (
+        len(client.search_runs([client.get_experiment_by_name("tiny").experiment_id], "tags.trial = 'complete'")) == 3
+    )

@@ -17,6 +17,7 @@ from chexds.cli.parser import Parser
 COMMANDS = {
     "run": (training.run, "shard, train every member and fit the ensemble, on this machine"),
     "submit": (training.submit, "queue the same steps on a SLURM cluster"),
+    "tune": (training.tune, "search a config's settings with Optuna, on the validation set"),
     "status": (training.status, "show how far each member of a run has come"),
     "doctor": (training.doctor, "check that this machine can train, and time the fast paths on it"),
     "shard": (training.shard, "turn images and labels into WebDataset shards"),

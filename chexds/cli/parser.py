@@ -137,7 +137,8 @@ class Parser(argparse.ArgumentParser):
 
     def add_experiment(self) -> None:
         """The flags of a whole run, which `run` and `submit` share."""
-        self.add("config", metavar="CONFIG", help=CONFIG_HELP)
+        self.add("config", metavar="CONFIG", help=f"auto, to choose one for the data and the time; or {CONFIG_HELP}")
+        self.add("--budget", metavar="TIME", help="size the schedules to this time, such as 45m or 2h (auto: 1h)")
         self.add_source(required=False)
         self.add_shards("existing shards, instead of --images; several are pooled")
         self.add("--out", type=Path, required=True, metavar="RUN", help="the run folder")
@@ -163,7 +164,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_repeats(self) -> None:
         self.add("--seeds", type=positive, default=1, metavar="N", help="repeat the run with N training seeds")
-        self.add("--folds", type=positive, default=1, metavar="K", help="repeat it with K folds, and one test set")
+        self.add("--folds", type=positive, metavar="K", help="repeat it with K folds, and one test set")
 
     def add_trust(self) -> None:
         self.add("--trust-code", action="store_true", help="run the Python code that the run stored for its networks")

@@ -42,10 +42,13 @@ def run(parser: Parser) -> None:
     from chexds.cluster.workers import start_server
 
     start_server()  # It imports torch while this process imports the rest.
+    from chexds.auto import plan_automatically
     from chexds.cluster.experiment import Demands, plan_experiment, run_experiment
 
-    action = plan_experiment if args.dry_run else run_experiment
-    show(action(_experiment(args, config), Demands(args.ranks, args.at_once)))
+    experiment, demands = _experiment(args, config), Demands(args.ranks, args.at_once)
+    if _is_auto(args):
+        experiment = plan_automatically(experiment, _overrides(args), args.dry_run, demands)
+    show((plan_experiment if args.dry_run else run_experiment)(experiment, demands))
 
 
 def submit(parser: Parser) -> None:
@@ -61,7 +64,46 @@ def submit(parser: Parser) -> None:
     config = _config(args := parser.parse())
     from chexds.cluster.submission import Resources, submit_experiment
 
-    submit_experiment(_experiment(args, config), Resources(**given(Resources, args)), args.dry_run)
+    experiment, resources = _experiment(args, config), Resources(**given(Resources, args))
+    if _is_auto(args):
+        from chexds.auto import plan_automatically
+
+        experiment = plan_automatically(experiment, _overrides(args), args.dry_run, resources)
+    submit_experiment(experiment, resources, args.dry_run)
+
+
+def tune(parser: Parser) -> None:
+    """Search a config's settings with Optuna, with a trial on each device, and write the best config.
+
+    No trial scores the test set. Repeat it to continue, or with more --trials.
+    """
+    parser.add("config", metavar="CONFIG", help=CONFIG_HELP)
+    parser.add_shards("several are pooled", required=True)
+    parser.add("--out", type=Path, required=True, metavar="DIR", help="the study's folder")
+    about = "KEY=LOW..HIGH, KEY=A,B,C, or KEY for its usual range (default: learning rates, weight decay and crops)"
+    parser.add("--search", action="append", default=[], metavar="KEY=VALUES", help=about)
+    parser.add("--trials", type=positive, default=30, metavar="N", help="in all (default: %(default)s)")
+    parser.add("--budget", metavar="TIME", help="stop after this time, such as 2h, and save the running trials")
+    parser.add("--at-once", type=positive, metavar="N", help="trials at a time (default: one per GPU, or per core)")
+    parser.add("--split", help=f"split the shards anew: {SPLIT_HELP}")
+    parser.add("--submit", action="store_true", help="run the trials in a SLURM array")
+    parser.add_pooling()
+    parser.add_overrides()
+    parser.add_slurm()
+    args = parser.parse()
+    config = chexds.load_config(args.config, args.overrides)
+    from chexds.cluster.workers import start_server
+
+    start_server()
+    from chexds.cluster.resources import Resources
+    from chexds.tuning import launch
+
+    search = _experiment(args, config), args.search, args.trials, args.budget
+    if args.submit:
+        return show(launch.submit_study(*search, Resources(**given(Resources, args))))
+    if given(Resources, args).keys() - {"at_once"}:
+        raise ChexdsError("The SLURM flags need --submit.")
+    show(launch.tune(*search, args.at_once))
 
 
 @stopping.listening(defer=True)
@@ -78,7 +120,7 @@ def train(parser: Parser) -> None:
     args = parser.parse()
     from chexds.cluster.task import train_task
 
-    train_task(_experiment(args, chexds.load_config(args.config, args.overrides)), args.member)
+    train_task(_experiment(args, chexds.load_config(args.config, _overrides(args))), args.member)
 
 
 def demo(parser: Parser) -> None:
@@ -139,14 +181,31 @@ def _config(args: argparse.Namespace) -> "Config":
     for_images = [args.images, args.labels, args.resize, args.skip_bad, given(LabelOptions, args)]
     if any(for_images) if args.shards else not args.images:
         raise ChexdsError("Give either --shards, or --images with their --labels and the flags on how to read them.")
-    return chexds.load_config(args.config, args.overrides, args.start_from)
+    if not _is_auto(args):
+        return chexds.load_config(args.config, _overrides(args), args.start_from)
+    from chexds.config_files import blank_config
+
+    return blank_config(_overrides(args), args.start_from)
+
+
+def _is_auto(args: argparse.Namespace) -> bool:
+    from chexds.config_files import is_auto
+
+    return is_auto(args.config)
+
+
+def _overrides(args: argparse.Namespace) -> list[str]:
+    """--budget and --folds set the config's keys of those names."""
+    flags = {key: getattr(args, key, None) for key in ("budget", "folds")}
+    return [*args.overrides, *(f"{key}={value}" for key, value in flags.items() if value is not None)]
 
 
 def _experiment(args: argparse.Namespace, config: "Config") -> "Experiment":
     from chexds.data.pool import Pooling
     from chexds.runs.experiment import Experiment, shard_request
 
-    rest = args.seeds, args.folds, args.other_patients, Pooling(args.class_map, "same" if args.same_patients else None)
+    pooling = Pooling(args.class_map, "same" if args.same_patients else None)
+    rest = getattr(args, "seeds", 1), args.other_patients, pooling
     if args.shards:
         return Experiment(config, args.out, args.shards, args.split, *rest)
     options = ShardOptions(**given(ShardOptions, args)), LabelOptions(**given(LabelOptions, args))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from chexds.cluster.budget import budgeted, with_kept_plan
 from chexds.cluster.display import Display
 from chexds.cluster.local import Dispatcher, plan_here
 from chexds.cluster.planning import Demands
@@ -21,7 +22,7 @@ from chexds.reporting.pool_summary import pool_summary
 from chexds.reporting.results_table import results_table
 from chexds.reporting.tracking import Tracker, how_to_open
 from chexds.runs.experiment import Experiment, shard_request
-from chexds.runs.repeats import Repeat, Repeats
+from chexds.runs.repeats import Repeat
 from chexds.runs.run_data import RunData
 from chexds.stopping import Stopped
 
@@ -30,11 +31,13 @@ PHANTOMS = 3000
 
 def plan_experiment(experiment: Experiment, demands: Demands) -> str:
     """Check everything, and write nothing."""
-    return str(plan_here(experiment.repeats, check_input(experiment, dry_run=True), demands))
+    counts = check_input(experiment := with_kept_plan(experiment), dry_run=True)
+    return str(budgeted(experiment, lambda repeats: plan_here(repeats, counts, demands), counts)[1])
 
 
 def run_experiment(experiment: Experiment, demands: Demands) -> str:
     """Print the progress, and return where the results are."""
+    experiment = with_kept_plan(experiment)
     config, repeats = experiment.config, experiment.repeats
     repeats.claim()
     if isinstance(experiment.source, ShardRequest):
@@ -48,7 +51,7 @@ def run_experiment(experiment: Experiment, demands: Demands) -> str:
             map(Repeat.unfinished, repeats)
         ):
             shards.verify()
-        _train_and_ensemble(repeats, shards, opened, demands)
+        _train_and_ensemble(experiment, shards, opened, demands)
     if repeats.repeated:
         print(f"{ensemble_together(repeats.path)}\n", flush=True)
     where = f"The results are in {repeats.path}. Start with {repeats[0].path / 'report.html'}."
@@ -63,8 +66,9 @@ def run_demo(out: Path, overrides: Sequence[str]) -> str:
     return run_experiment(Experiment(config, out, shard_request(config, out, [images], labels)), Demands())
 
 
-def _train_and_ensemble(repeats: Repeats, shards: Shards, opened: list[RunData], demands: Demands) -> None:
+def _train_and_ensemble(experiment: Experiment, shards: Shards, opened: list[RunData], demands: Demands) -> None:
     """`opened` is each repeat's data. One's ensemble and report are made while the others' members train."""
+    repeats = experiment.repeats
     with Tracker(repeats.config.track) as tracker, Display() as display, ThreadPoolExecutor(1) as reporter:
         reports: list[Future[None]] = []
 
@@ -88,7 +92,11 @@ def _train_and_ensemble(repeats: Repeats, shards: Shards, opened: list[RunData],
         try:
             if len(reports) < len(repeats):
                 display.print("Checking the networks, and fetching pretrained weights that are not cached.")
-                plan = plan_here(repeats, [data.counts() for data in opened], demands)
+                counts = [data.counts() for data in opened]
+                divided, plan = budgeted(experiment, lambda repeats: plan_here(repeats, counts, demands), counts)
+                if divided is not experiment:
+                    divided.repeats.open_all(shards, None)  # which records the minutes
+                    display.print(f"{plan}\n")
                 data = {repeat.path: run_data for repeat, run_data in zip(repeats, opened, strict=True)}
                 Dispatcher(plan, shards, data, display, lambda repeat: tracker.update(repeat.run), finished).run()
             for pending in reports:

@@ -137,6 +137,8 @@ class Dispatcher:
         gpu, together = self.plan.machine.gpus[device], [placed, *self._holders(device)]
         memory = sum(self.plan.jobs[job.task.name].gpu_memory + PROCESS_MEMORY["cuda"] for job in together)
         fits = len(together) <= self._most_per_gpu and memory <= SHARED_MEMORY * gpu.memory
+        # Jobs with a time of their own would all end early, each with a part of the GPU.
+        fits = fits and not any(getattr(self.plan.jobs[job.task.name].settings, "minutes", None) for job in together)
         return (device,) if gpu.shareable and fits and all(job.width == 1 for job in together) else ()
 
     def _start(self, placed: Placed) -> None:

@@ -10,7 +10,7 @@ from chexds.cluster.slurm import Jobs
 from chexds.data.public_sets import contamination_notes
 from chexds.errors import ChexdsError
 from chexds.runs.member_folder import MemberFolder
-from chexds.runs.run_folder import runs_in
+from chexds.runs.run_folder import STUDY, TRIALS, runs_in
 
 HEADER = ["member", "state", "stage", "epoch", "best val AUROC", "images/s", "time left", "job"]
 
@@ -29,7 +29,7 @@ def overview(path: Path) -> str:
     rows, errors = [HEADER], []
 
     def add(step: str, state: str, cells: list[str], error: str | None = None) -> None:
-        name = step.removeprefix("repeats/").replace("members/", "")
+        name = step.removeprefix("repeats/").removeprefix(f"{TRIALS}/").replace("members/", "")
         log = jobs.log(step) if step in jobs.ids and jobs.log(step).exists() else None
         if queued and step in queued and state not in {"running", "finished"}:
             state = "queued" if queued[step] == "PENDING" else "running"
@@ -46,7 +46,8 @@ def overview(path: Path) -> str:
         state = (folder := MemberFolder(path / step)).state()
         add(step, state, _cells(folder, state), folder.record().get("error"))
     reported = all(run.read_metrics() for run in runs) and all(row[1] == "finished" for row in rows[1:])
-    add("ensemble", "finished" if reported else "waiting", [])
+    if not (path / STUDY).exists():
+        add("ensemble", "finished" if reported else "waiting", [])
 
     records = {MemberFolder(path / step).name: MemberFolder(path / step).record() for step in steps}
     seen = {name: sets for name, record in records.items() if (sets := record.get("possibly_contaminated"))}

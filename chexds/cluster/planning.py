@@ -3,11 +3,11 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from chexds.cluster.machine import Machine
 from chexds.cluster.overview import aligned, duration
-from chexds.cluster.scheduler import Capacity, Placed, Task, length, make_plan
+from chexds.cluster.scheduler import Capacity, Placed, Task, length, make_plan, simulate
 from chexds.config import Classical, Member
 from chexds.errors import ChexdsError
 from chexds.runs.member_folder import MemberFolder
@@ -47,7 +47,7 @@ class Job:
 
 
 def _span(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 120 else duration(seconds)
+    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.1f} min" if seconds < 3600 else duration(seconds)
 
 
 class Plan:
@@ -55,7 +55,7 @@ class Plan:
         self, repeats: Repeats, counts: Sequence[Counts], works: Mapping[str, Work], machine: Machine, demands: Demands
     ) -> None:
         """`counts` is in the order of the repeats, and `works` has each network that is still needed."""
-        self.machine, self.demands, self._works = machine, demands, works
+        self.machine, self.demands, self._works, self._counts = machine, demands, works, counts
         self.device = "cuda" if machine.gpus else "cpu"
         if demands.ranks and machine.gpus and demands.ranks > len(machine.gpus):
             raise ChexdsError(f"--ranks is {demands.ranks}, and this machine has {len(machine.gpus)} GPU(s).")
@@ -70,7 +70,21 @@ class Plan:
             for repeat, images in zip(repeats, counts, strict=True)
             for name in repeat.unfinished()
         ]
+        # Minutes hold at any width, so the widths come from the work that the config describes.
         self.placed = make_plan(tasks, self.capacity)
+        if any(member.minutes for member in repeats.config.networks.values()):
+            widths = {job.task.family: job.width for job in self.placed}
+            self.placed = simulate(list(map(self._timed, self.placed)), widths, self.capacity)
+
+    def of(self, repeats: Repeats) -> "Plan":
+        """For the same networks and data, with other settings."""
+        return Plan(repeats, self._counts, self._works, self.machine, self.demands)
+
+    def _timed(self, placed: Placed) -> Task:
+        job = self.jobs[placed.task.name]
+        if not isinstance(job.settings, Member) or not job.settings.minutes or job.settings.mode == "probe":
+            return placed.task
+        return replace(placed.task, seconds={placed.width: 60 * job.settings.minutes * job.folder.share_left()})
 
     def ranks(self, placed: Placed) -> int:
         return placed.width if self.machine.gpus else self.demands.ranks or 1
@@ -149,7 +163,7 @@ class Plan:
             )
             batch = str(-(-member.batch_size // ranks)) if isinstance(member, Member) else ""
             rows.append([placed.task.name, devices, batch, _span(placed.start), _span(placed.end - placed.start)])
-        return (
-            f"The plan for {self.machine}:\n\n{aligned(rows)}\n\nIn all, about {_span(length(self.placed))}. "
-            f"Times are estimates for {'an H100' if self.machine.gpus else 'a recent CPU'}, if no stage ends early."
-        )
+        note = f"Times are estimates for {'an H100' if self.machine.gpus else 'a recent CPU'}, if no stage ends early."
+        if any(getattr(job.settings, "minutes", None) for job in self.jobs.values()):
+            note = "Members size their schedules to these times, and end sooner if they reach their max_epochs."
+        return f"The plan for {self.machine}:\n\n{aligned(rows)}\n\nIn all, about {_span(length(self.placed))}. {note}"

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from chexds import user_code
 from chexds.config import Classical, Member
+from chexds.data.labels import split_sizes
 from chexds.data.pool import Pool
-from chexds.data.sharding import ShardRequest, check_images
+from chexds.data.sharding import ShardRequest, planned_data
 from chexds.data.shards import Shards
 from chexds.data.staging import is_remote, stage
 from chexds.errors import ChexdsError
@@ -26,18 +27,14 @@ def check_input(experiment: Experiment, dry_run: bool) -> list[dict[str, int]]:
     repeats = experiment.repeats
     repeats.claim()
     if isinstance(experiment.source, ShardRequest):
-        counts = check_images(experiment.source)
+        counts = split_sizes(*planned_data(experiment.source))
         if not experiment.source.is_done():
-            if experiment.folds > 1:
+            if (folds := repeats.config.folds) > 1:
                 outside = counts["train"] + counts["val"]
-                counts |= {"train": outside - outside // experiment.folds, "val": outside // experiment.folds}
+                counts |= {"train": outside - outside // folds, "val": outside // folds}
             return [counts] * len(repeats)
     with tempfile.TemporaryDirectory() as scratch:
-        # Compute nodes have job.scratch, and this one may not.
-        fetch_into = scratch if repeats.config.job.scratch else None
-        shards = experiment.join(
-            [_described(source, fetch_into if is_remote(source) else None) for source in experiment.shards]
-        )
+        shards = described_shards(experiment, scratch)
         if isinstance(shards, Pool):
             print(pool_summary(shards), flush=True)
         if dry_run:
@@ -50,6 +47,14 @@ def check_input(experiment: Experiment, dry_run: bool) -> list[dict[str, int]]:
                 experiment, out=Path(scratch, "run"), other_patients=experiment.other_patients or said
             ).repeats
         return [data.counts() for data in repeats.open_all(shards, experiment.split, experiment.repeats)]
+
+
+def described_shards(experiment: Experiment, scratch: str) -> Shards:
+    """Enough of them for their labels. Compute nodes have job.scratch, and this one may not."""
+    fetch_into = scratch if experiment.config.job.scratch else None
+    return experiment.join(
+        [_described(source, fetch_into if is_remote(source) else None) for source in experiment.shards]
+    )
 
 
 def _described(source: str, scratch: str | None) -> Shards:

@@ -75,14 +75,22 @@ class Resources:
         if (ranks := (self.fixed_ranks or 1) * self.nodes) > smallest_batch:
             raise ChexdsError(f"A batch of {smallest_batch} cannot be divided over {ranks} ranks.")
 
-    def sizes(self, repeats: Repeats, counts: Sequence[Counts], works: Mapping[str, Work]) -> dict[str, Size]:
-        """By member. It is the plan of a machine with the GPUs that the user expects, in groups of one node at most."""
+    def machine(self) -> Machine:
+        """One with all the GPUs that the user expects."""
         expected = min(self.total_gpus or self.node.gpus, (self.at_once or math.inf) * self.node.gpus)
         gpus = (
             (Gpu("", "", 1e9 * (self.gpu_memory or 40)),) * int(max(expected, self.fixed_ranks or 1)) * self.uses_gpus
         )
+        return Machine(max(len(gpus), self.node.cores), math.inf, gpus)
+
+    def plan(self, repeats: Repeats, counts: Sequence[Counts], works: Mapping[str, Work]) -> Plan:
+        """In groups of one node at most."""
         demands = Demands(self.fixed_ranks, self.at_once, self.node.gpus or 1, LEAST_EFFICIENCY)
-        plan = Plan(repeats, counts, works, Machine(max(len(gpus), self.node.cores), math.inf, gpus), demands)
+        return Plan(repeats, counts, works, self.machine(), demands)
+
+    @staticmethod
+    def sizes(plan: Plan) -> dict[str, Size]:
+        """By member."""
         return {
             plan.jobs[job.task.name].member: Size(
                 plan.ranks(job), MEMORY_STEP * math.ceil(1.5 * job.memory / MEMORY_STEP)

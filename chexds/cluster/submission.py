@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from chexds.cluster import slurm
-from chexds.cluster.planning import Counts
+from chexds.cluster.budget import budgeted, with_kept_plan
+from chexds.cluster.planning import Plan
 from chexds.cluster.preflight import check_input, inspect_network, networks_needed
 from chexds.cluster.resources import Resources, Size
 from chexds.config import Classical, Member
@@ -23,12 +25,25 @@ from chexds.training.costs import Work
 
 
 def submit_experiment(experiment: Experiment, resources: Resources, dry_run: bool) -> None:
+    experiment = with_kept_plan(experiment)
     repeats, request = experiment.repeats, experiment.source
     shards = [source if is_remote(source) else Path(source).absolute() for source in experiment.shards]
-    data = {"out": repeats.path.absolute(), "seeds": experiment.seeds, "folds": experiment.folds}
+    data = {"out": repeats.path.absolute(), "seeds": experiment.seeds}
     flags = [f"--shards={source}" for source in shards] + [f"--{name}={value}" for name, value in data.items()]
     flags += ["--other-patients"] * experiment.other_patients  # Tasks find how to pool in the run's record.
-    submission = Submission(repeats, flags, resources, dry_run)
+
+    @cache
+    def works(classes: int) -> dict[str, Work]:
+        zero = experiment.config.job.zero
+        return {name: inspect_network(*network, zero, classes) for name, network in networks_needed(repeats).items()}
+
+    def plan(repeats: Repeats) -> Plan:
+        return resources.plan(repeats, counts, works(counts[0]["classes"]))
+
+    if experiment.config.budget:  # The queue and sharding are outside it, so one command always gives one config.
+        counts = check_input(experiment, dry_run=True)
+        experiment = budgeted(experiment, plan, counts, clock=False)[0]
+    submission = Submission(experiment.repeats, flags, resources, dry_run)
     counts, sharding = check_input(experiment, dry_run), []
     if isinstance(request, ShardRequest) and not request.is_done():
         sharding = [f"--labels={request.labels}"] * (request.labels is not None) + [
@@ -36,12 +51,7 @@ def submit_experiment(experiment: Experiment, resources: Resources, dry_run: boo
             *request.options.flags(),
         ]
         sharding += [*request.label_options.flags(), "--images", *(str(path.absolute()) for path in request.images)]
-    zero = experiment.config.job.zero
-    works = {
-        name: inspect_network(*network, zero, counts[0]["classes"])
-        for name, network in networks_needed(repeats).items()
-    }
-    submission.send(sharding, counts, works)
+    submission.send(sharding, resources.sizes(plan(experiment.repeats)))
     if not dry_run:
         print(f"Follow it with `chexds status {repeats.path}`. The logs are in {submission.jobs.folder}.")
 
@@ -81,9 +91,8 @@ class Submission:
                 f"{self.repeats.path} has jobs in the queue with another config. Wait for them, or run `scancel {ids}`."
             )
 
-    def send(self, sharding: Sequence[str], counts: Sequence[Counts], works: Mapping[str, Work]) -> None:
+    def send(self, sharding: Sequence[str], sizes: Mapping[str, Size]) -> None:
         """`sharding` is the arguments of `chexds shard`, or nothing if the shards exist."""
-        sizes = self.resources.sizes(self.repeats, counts, works)
         if not self.dry_run:
             self.repeats.record()
             self.jobs.folder.mkdir(parents=True, exist_ok=True)

@@ -2,8 +2,10 @@
 
 from contextlib import ExitStack
 
+from chexds.cluster.budget import is_timed
 from chexds.data.shards import Shards
 from chexds.data.staging import stage
+from chexds.errors import ChexdsError
 from chexds.reporting.tracking import Tracker
 from chexds.runs.experiment import Experiment
 from chexds.training.listener import Listener
@@ -12,6 +14,8 @@ from chexds.training.listener import Listener
 def train_task(experiment: Experiment, name_or_index: str) -> None:
     config, repeats = experiment.config, experiment.repeats
     repeat, name = repeats.task(name_or_index)
+    if config.budget and is_timed(config.members[name]) and not config.networks[name].minutes:
+        raise ChexdsError("`chexds run` and `submit` divide a budget. For one member, set train.minutes.")
 
     from chexds.training.distributed import DistributedContext
     from chexds.training.recipe import train_member

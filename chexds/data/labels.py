@@ -114,3 +114,8 @@ class Labels:
         unknown = [image for image, number in zip(images, rows, strict=True) if number < 0]
         refuse(f"{source} names images that the labels do not have", unknown)
         return rows
+
+
+def split_sizes(labels: Labels, splits: np.ndarray) -> dict[str, int]:
+    """The images in each split, and the `classes`."""
+    return {split: int((splits == split).sum()) for split in SPLITS} | {"classes": len(labels.classes)}

@@ -72,14 +72,14 @@ def write_shards(request: ShardRequest) -> bool:
     return True
 
 
-def check_images(request: ShardRequest) -> dict[str, int]:
-    """Check the labels and the split, and that each image has one file. Count each split, and the `classes`."""
+def planned_data(request: ShardRequest) -> tuple[Labels, np.ndarray]:
+    """Check the labels and the split, and that each image has one file. Return both, without decoding any."""
     job = _Job(request)
     if request.is_done():
         job.check_same(Shards(request.out))
     else:
         refuse_faults(job.file.labels, job.gatherer.known_faults(), request.options.skip_bad, None)
-    return {split: int((job.planned == split).sum()) for split in SPLITS} | {"classes": len(job.file.labels.classes)}
+    return job.file.labels, job.planned
 
 
 class _Job:

@@ -81,6 +81,7 @@ def ensemble_run(
     """
     from chexds.reporting.report import write_report  # Ensembles of files need no Matplotlib.
 
+    run.refuse_trial()
     config, data, started = read_config(run), read_data(run), time.time()
     settings = settings or config.ensemble
     usual = [name for name, member in config.members.items() if settings.classical or isinstance(member, Member)]

@@ -45,7 +45,9 @@ def sync(run: RunFolder, live: bool = False, viewer: Path | None = None, experim
         states = {view.member(folder) for folder in run.members() if folder.record()}
         if metrics:
             view.ensemble()
-        if live or "running" in states:
+        if trial := run.trial():
+            view.trial(trial)
+        elif live or "running" in states:
             view.finish("RUNNING")
         else:  # Without an ensemble it has yet to finish, even if no member is at fault.
             view.finish(
@@ -123,7 +125,8 @@ class _View:
             summary = {"best_epoch": record.get("best_epoch"), "weight": weight, **_score_metrics(record["scores"])}
             self._log_summary(entry, summary)
             # Weights from before version 3 of the run folder may name local paths.
-            shared = not self.viewer and without_paths(about := stored_description(folder.weights)) == about
+            shared = not (self.viewer or self.run.trial_file.exists())
+            shared = shared and without_paths(about := stored_description(folder.weights)) == about
             files = [*[folder.weights] * shared, *folder.range_tests()]
         self._set_status(entry, STATUS[state], files, _ended(folder))
         return state
@@ -161,6 +164,12 @@ class _View:
         self._log_summary(self.parent, {name: summary[name] for name in HEADLINE})
         drawn = [path for path in run.report_files() if path.suffix in {".html", ".csv", ".png"} and path.exists()]
         self._set_status(entry, "FINISHED", [run.ensemble / "weights.json", run.metrics, *drawn], ended)
+
+    def trial(self, trial: dict[str, Any]) -> None:
+        self._log_params(self.parent, trial["params"])
+        self._log_summary(self.parent, {"trial_val_mean_auroc": trial.get("value")})
+        self._tag(self.parent, "trial", trial["state"])
+        self.finish({"complete": "FINISHED", "failed": "FAILED", "running": "RUNNING"}.get(trial["state"], "KILLED"))
 
     def finish(self, status: str) -> None:
         for id in self.known.keys() - self.seen:  # an ensemble or an attempt that the folder no longer holds

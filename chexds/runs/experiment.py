@@ -1,5 +1,6 @@
 """What a user asks for: a config, its data, and how often to repeat it."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from chexds.config import Config
+from chexds.data.cells import TableSource
 from chexds.data.options import LabelOptions, ShardOptions
 from chexds.data.pool import Pool, Pooling
 from chexds.data.sharding import ShardRequest
@@ -25,10 +27,11 @@ class Experiment:
     split: SplitSource | None = None
     """To split finished shards anew."""
     seeds: int = 1
-    folds: int = 1
     other_patients: bool = False
     """The user's word that the starting weights have seen none of these patients, where that cannot be checked."""
     pooling: Pooling = field(default_factory=Pooling)
+    started: float = field(default_factory=time.time)
+    """From when its budget counts."""
 
     def __post_init__(self) -> None:
         if self.pooling.class_map and len(self.shards) < 2:
@@ -39,7 +42,7 @@ class Experiment:
     @cached_property
     def repeats(self) -> Repeats:
         config = _choosing_by_auroc(self.config) if len(self.shards) > 1 else self.config
-        return Repeats(self.out, config, self.seeds, self.folds, self.other_patients)
+        return Repeats(self.out, config, self.seeds, self.other_patients)
 
     @property
     def shards(self) -> Sequence[str]:
@@ -68,7 +71,7 @@ def shard_request(
     config: Config,
     out: Path,
     images: Sequence[Path],
-    labels: Path | None,
+    labels: TableSource | None,
     options: ShardOptions = ShardOptions(),
     label_options: LabelOptions = LabelOptions(),
 ) -> ShardRequest:

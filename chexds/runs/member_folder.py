@@ -106,8 +106,9 @@ class MemberFolder:
             writer.writerows(rows)
 
     def finished(self) -> bool:
-        outputs = [self.weights, self.predictions("val"), self.predictions("test")]
-        return self.record().get("state") == "finished" and self.has_results() and all(map(Path.exists, outputs))
+        record = self.record()
+        outputs = [self.weights, *map(self.predictions, record.get("scores", []))]
+        return record.get("state") == "finished" and self.has_results() and all(map(Path.exists, outputs))
 
     def has_results(self) -> bool:
         """Whether there is work here to keep. Trees fitted to a source that has since been retrained are none."""

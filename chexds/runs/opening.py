@@ -14,7 +14,7 @@ from chexds.config import Config
 from chexds.config_files import config_values, store_code
 from chexds.data.duplicates import with_copies
 from chexds.data.index import index_text
-from chexds.data.labels import is_finding
+from chexds.data.labels import OUT, is_finding
 from chexds.data.shards import Shards
 from chexds.data.splits import SplitSource, drop_copies, make_split, patient_groups, split_name, with_fold
 from chexds.errors import ChexdsError
@@ -168,6 +168,8 @@ def _choose_data(
             drop_copies(labels, splits)
     if config.data.split_seed not in {0, seed}:
         raise ChexdsError("data.split_seed changes nothing unless the run splits anew. Add --split.")
+    if run.trial_file.exists():  # What has no test set cannot score one.
+        splits = np.where(splits == "test", OUT, splits)
     if fold[1] > 1:
         splits = with_fold(labels, splits, *fold, seed)
         name = f"{name.partition(FOLD)[0]}{FOLD}{fold[0] + 1} of {fold[1]}"

@@ -39,10 +39,8 @@ class Repeat:
 class Repeats(list[Repeat]):
     """With one seed and one fold, the only repeat is the run folder itself."""
 
-    def __init__(
-        self, path: Path, config: Config, seeds: int = 1, folds: int = 1, other_patients: bool = False
-    ) -> None:
-        self.other_patients = other_patients
+    def __init__(self, path: Path, config: Config, seeds: int = 1, other_patients: bool = False) -> None:
+        self.other_patients, folds = other_patients, config.folds
         self.path, self.config, self.repeated = path, config, seeds * folds > 1
         if self.repeated and (path / "config.yaml").exists():
             raise ChexdsError(f"{path} holds a run without --seeds or --folds. Choose another --out.")

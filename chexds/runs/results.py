@@ -28,6 +28,7 @@ METHOD_TITLES = {"mean": "plain mean", "weighted": "weighted mean", "stacking": 
 
 def current_metrics(run: RunFolder) -> dict[str, Any]:
     run.record()
+    run.refuse_trial()
     if metrics := run.read_metrics():
         return metrics
     raise ChexdsError(f"{run.path} has no current ensemble. Run `chexds ensemble {run.path}` first.")

@@ -7,7 +7,7 @@ import numpy as np
 from chexds.config import Config
 from chexds.config_files import parse_config
 from chexds.data.index import read_index
-from chexds.data.labels import SPLITS, Labels
+from chexds.data.labels import Labels, split_sizes
 from chexds.runs.run_folder import RunFolder
 
 
@@ -27,8 +27,7 @@ class RunData:
         return np.flatnonzero(self.splits == split)
 
     def counts(self) -> dict[str, int]:
-        """The images in each split, and the `classes`."""
-        return {split: len(self.rows(split)) for split in SPLITS} | {"classes": len(self.labels.classes)}
+        return split_sizes(self.labels, self.splits)
 
 
 def read_config(run: RunFolder) -> Config:

@@ -12,6 +12,7 @@ from chexds.storage import check_version, locked, read_json, read_yaml
 
 FORMAT_VERSION = 3
 REPEATS, SUMMARY, STORE = "repeats.json", "summary.json", "mlflow.db"
+STUDY, TRIALS = "study.json", "trials"
 TABLES = ("auroc", "networks", "classical", "ensembles", "data")
 TABLE_SUFFIXES = (".csv", ".md", ".tex")
 ENSEMBLE_FILES = ("weights.json", "stacking.ubj", "val.csv", "test.csv", "calibration.json")
@@ -29,8 +30,10 @@ class RunFolder:
         self.signatures_file, self.lineage = path / "signatures.npy", path / "lineage"
         self.report, self.evaluation = path / "report.html", path / "evaluation.json"
         above = path.resolve().parent
-        self.home = above.parent if above.name == "repeats" and above.with_name(REPEATS).exists() else path
-        """The folder that holds its MLflow store, which the repeats of a run share."""
+        shared = {"repeats": REPEATS, TRIALS: STUDY}.get(above.name)
+        self.home = above.parent if shared and above.with_name(shared).exists() else path
+        """The folder that holds its MLflow store, which the repeats of a run share, and the trials of a study."""
+        self.trial_file = path / "trial.json"
         self.name = "/".join(folder.resolve().name for folder in dict.fromkeys([self.home, path]))
 
     def member(self, name: str) -> MemberFolder:
@@ -51,7 +54,18 @@ class RunFolder:
     def record(self) -> dict[str, Any]:
         return self.config_values()["record"]
 
+    def trial(self) -> dict[str, Any]:
+        """If it is a trial of `chexds tune`, its parameters and its outcome."""
+        return read_json(self.trial_file, FORMAT_VERSION) if self.trial_file.exists() else {}
+
+    def refuse_trial(self) -> None:
+        if self.trial_file.exists():
+            best = self.home / "best.yaml"
+            raise ChexdsError(f"Trials of `chexds tune` keep no model and score no test set. Use `chexds run {best}`.")
+
     def refuse_repeats(self) -> None:
+        if (self.path / STUDY).exists():
+            raise ChexdsError(f"{self.path} holds a study of `chexds tune`, and no run. Its result is best.yaml.")
         if (self.path / REPEATS).exists():
             raise ChexdsError(
                 f"{self.path} holds a run per seed or fold. Give its --seeds and --folds, or name one of those runs."
@@ -119,7 +133,9 @@ def repeats_lock(path: Path) -> Iterator[None]:
 
 
 def runs_in(path: Path) -> list[RunFolder]:
-    """The repeats in a folder, or the one run that it is."""
+    """The repeats or the trials in a folder, or the one run that it is."""
+    if (path / STUDY).exists() and (trials := sorted(path.glob(f"{TRIALS}/*/config.yaml"))):
+        return [RunFolder(file.parent) for file in trials]
     if not (path / REPEATS).exists():
         return [RunFolder(path)]
     return [RunFolder(path / "repeats" / name) for name in read_json(path / REPEATS, FORMAT_VERSION)["runs"]]

@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from chexds.config import Member
+from chexds.models.classifier import Classifier
 from chexds.models.weights import Damaged, load_tensors, save_tensors
 from chexds.ownership import STATE
+from chexds.redaction import without_paths
 from chexds.runs.member_folder import MemberFolder
 from chexds.training.progress import Progress
 
@@ -88,3 +91,14 @@ def load_checkpoint(
             home = torch.empty((), device=parameter.device) if kind == "step" else torch.empty_like(parameter)
             state.setdefault(parameter, {})[kind] = home.copy_(tensor)
     return progress, state, best
+
+
+def save_weights(
+    folder: MemberFolder, model: Classifier, member: Member, classes: list[str], weights: Weights, epoch: int
+) -> None:
+    """The member's result, with all that rebuilds its model."""
+    about = {"classes": classes, "settings": without_paths(asdict(member)), "epoch": epoch}
+    about |= {"patch": model.patch, "run": folder.record().get("run")}
+    about |= {"grey": model.grey, "pretrained_on": folder.record().get("pretrained_on", [])}
+    about["architecture"] = None if model.is_timm else model.backbone.architecture
+    save_tensors(folder.weights, weights, about)

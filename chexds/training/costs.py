@@ -11,6 +11,8 @@ from chexds.training.stages import plan_stages, side_in_epoch
 
 RANGE_TEST_STEPS = 130
 """Its own hundred, and the forward passes that they are compared with."""
+SCORING_SHARE = 1 / 3
+"""Of a training step's time, for a forward pass of its images."""
 FEWEST_IMAGES = 8
 """On a GPU at once. With fewer, it waits on its host, and batch norm needs the statistics of all ranks."""
 START_UP = {"cuda": 15.0, "cpu": 1.0}  # seconds
@@ -44,19 +46,41 @@ def step_seconds(work: Work, device: str, images: float, width: int = 1) -> floa
 
 def training_seconds(member: Member, work: Work, images: Mapping[str, int], device: str, width: int = 1) -> float:
     """All of a member, as if no stage ended early. `images` counts each split."""
-    batch, stages = min(member.batch_size, images["train"]), plan_stages(member)
-    areas = [(side_in_epoch(member, epoch) / member.size) ** 2 for epoch in range(sum(s.epochs for s in stages))]
-    steps = sum(images["train"] // batch * step_seconds(work, device, batch * area, width) for area in areas)
-    range_tests = (member.lr == "auto") * (1 + bool(member.final_epochs)) * RANGE_TEST_STEPS
-    scored = len(areas) * images["val"] + (images["val"] + images["test"]) * (1 + member.flip_average)
-    return START_UP[device] + steps + (range_tests + scored / batch / 3) * step_seconds(work, device, batch, width)
+    batch = min(member.batch_size, images["train"])
+    epochs = step_costs(member, work, device, batch, width)
+    scored = len(epochs) * images["val"] + scored_at_end(member, images) + probed(member, images)
+    steps = images["train"] // batch * sum(epochs) + range_test_steps(member) + scored / batch * SCORING_SHARE
+    return START_UP[device] + steps * step_seconds(work, device, batch, width)
+
+
+def step_costs(member: Member, work: Work, device: str, batch: int, width: int = 1) -> list[float]:
+    """For each epoch, a step's time as a share of one at the full size."""
+    epochs = range(sum(stage.epochs for stage in plan_stages(member)))
+    areas = [(side_in_epoch(member, epoch) / member.size) ** 2 for epoch in epochs]
+    return [
+        step_seconds(work, device, batch * area, width) / step_seconds(work, device, batch, width) for area in areas
+    ]
+
+
+def range_test_steps(member: Member) -> int:
+    return (member.lr == "auto" and member.mode != "probe") * (1 + bool(member.final_epochs)) * RANGE_TEST_STEPS
+
+
+def scored_at_end(member: Member, images: Mapping[str, int]) -> int:
+    """Forward passes of single images, with the final weights."""
+    return (images["val"] + images["test"]) * (1 + member.flip_average)
+
+
+def probed(member: Member, images: Mapping[str, int]) -> int:
+    """Those for a linear probe's training features."""
+    return images["train"] * {"finetune": 0, "probe_finetune": 1, "probe": 1 + member.flip_average}[member.mode]
 
 
 def classical_seconds(work: Work, images: Mapping[str, int], device: str, width: int = 1) -> float:
     """For which it holds its devices: a GPU only for the features, and cores for the trees too."""
     total = _total(images)
     trees = images["train"] * 5e-3 / width**0.8 if device == "cpu" else 0
-    return START_UP[device] + total / 64 / 3 * step_seconds(work, device, 64, width) + trees
+    return START_UP[device] + total / 64 * SCORING_SHARE * step_seconds(work, device, 64, width) + trees
 
 
 def classical_memory(work: Work, images: Mapping[str, int], device: str) -> float:

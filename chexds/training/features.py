@@ -45,7 +45,9 @@ def train_classical(
     batch = hardware.scoring_batch(network.micro_batch or network.batch_size, context.device)
     listener.progressed({"stage": "features"})
     features = {
-        split: score(Features(model, member.features), subset, batch, context) for split, subset in images.items()
+        split: score(Features(model, member.features), subset, batch, context)
+        for split, subset in images.items()
+        if len(subset)
     }
     context.destroy_process_group()  # A fit can take longer than a collective waits.
     if not context.is_main:
@@ -60,4 +62,4 @@ def train_classical(
     tensors = {name: torch.from_numpy(array) for name, array in trees.arrays.items()}
     save_tensors(folder.weights, tensors, {"classes": about["classes"], "settings": asdict(member)})
     folder.note(setup={"feature_count": features["train"].shape[1], "ranks": context.world_size})
-    return {split: trees.predict(features[split]) for split in ("val", "test")}
+    return {split: trees.predict(features[split]) for split in features if split != "train"}

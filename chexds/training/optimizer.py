@@ -13,7 +13,7 @@ LEVELS = 8
 """Of layer-wise learning-rate decay. Each costs a launch of the fused optimizer, so there is not one per layer."""
 
 
-def one_cycle(step: int, steps: int, warmup: float) -> float:
+def one_cycle(step: float, steps: int, warmup: float) -> float:
     """The learning rate as a share of its peak: half a cosine up, then half a cosine down. It has no state."""
     rising = warmup * steps
     if step < rising:

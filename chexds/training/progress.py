@@ -20,6 +20,10 @@ class Progress:
     loss: float = 0.0
     seconds: float = 0.0
     """Both summed over those steps."""
+    skipped: int = 0
+    """Steps that finished epochs left out, to end on time."""
+    spent: float = 0.0
+    """Seconds of a member's `minutes` that its attempts have used."""
     best_epoch: int = 0
     best_loss: float | None = None
     """Or 1 - AUROC, here and below, where that chooses the weights."""

@@ -1,8 +1,11 @@
 """Training one member, from shards to its weights and predictions."""
 
+import time
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,13 +32,15 @@ from chexds.training import hardware
 from chexds.training.batches import BatchPlan, Images, epoch_steps
 from chexds.training.checkpoints import newest_checkpoint
 from chexds.training.choice import choose_path
-from chexds.training.costs import training_seconds
+from chexds.training.costs import step_costs, training_seconds
 from chexds.training.counting import count_work
 from chexds.training.distributed import DistributedContext
 from chexds.training.fast_paths import PLAIN, FastPath
 from chexds.training.features import train_classical
 from chexds.training.listener import Listener
+from chexds.training.pacing import Pace, measure_speed, size_schedule
 from chexds.training.placement import place
+from chexds.training.probe import train_probe
 from chexds.training.range_test import FIRST_EPOCH
 from chexds.training.stages import variants
 from chexds.training.trainer import Trainer
@@ -52,7 +57,7 @@ def train_member(
     tree_threads: int | None = None,
 ) -> None:
     """Call this on every rank. Only rank 0 writes, and only it tells the `listener`."""
-    listener = listener if context.is_main else Listener()
+    listener, began = listener if context.is_main else Listener(), time.monotonic()
     with ExitStack() as held, context.connection_errors():
 
         def claim() -> bool:
@@ -75,7 +80,7 @@ def train_member(
             else:
                 if member.teacher:
                     images["train"].targets = _taught(Path(member.teacher).expanduser(), data)
-                scores = _train_network(member, images, data.labels.classes, folder, context, listener)
+                scores = _train_network(member, images, data, folder, context, listener, began)
             if context.is_main:
                 _report(scores, data, folder)
     listener.changed()
@@ -89,37 +94,60 @@ def _images(shards: Shards, data: RunData, rows: np.ndarray, device: torch.devic
 def _train_network(
     member: Member,
     images: dict[str, Images],
-    classes: list[str],
+    data: RunData,
     folder: MemberFolder,
     context: DistributedContext,
     listener: Listener,
+    began: float,
 ) -> dict[str, np.ndarray]:
     """Return the best weights' probabilities for `val` and `test`."""
     resume, earlier, usual = context.on_main(
         lambda: (newest_checkpoint(folder), folder.record(), folder.usual_micro_batch())
     )
+    classes, counts, device = data.labels.classes, data.counts(), context.device.type
     model = build_network(member, len(classes), not resume, context, earlier.get("revision", 1))
-    counts = {split: len(subset) for split, subset in images.items()}
-    width = context.world_size if context.device.type == "cuda" else context.world_size * torch.get_num_threads()
-    seconds = training_seconds(member, count_work(model), counts, context.device.type, width) * folder.share_left()
+    work, width = count_work(model), context.world_size * (1 if device == "cuda" else torch.get_num_threads())
 
     images["train"].keep_on_device()
     images["val"].keep_on_device()
     subject, batch_plan = prepare_subject(model, member, images["train"], context, usual)
     model, loss = subject.model, subject.loss
     context.on_main(lambda: _announce(model, member, batch_plan, folder, context, bool(resume)))
+    if member.mode != "finetune" and not resume:
+        listener.progressed({"stage": "probe"})
+        logits = train_probe(subject, images, data, batch_plan, folder, context)
+        if member.mode == "probe":
+            return {split: sigmoid(values) for split, values in logits.items()}
 
     listener.progressed({"stage": "trial"})
-    choice = choose_path(subject, context, context.gather(seconds)[0], earlier.get("fast_path", {}))
+    # A trial of the fast paths must repay itself within a member's minutes.
+    seconds = 60 * member.minutes if member.minutes else training_seconds(member, work, counts, device, width)
+    choice = choose_path(
+        subject, context, context.gather(seconds * folder.share_left())[0], earlier.get("fast_path", {})
+    )
     context.on_main(lambda: folder.note(fast_path=choice))
     if choice["trial"] and context.is_main:
         print(f"  fast path: {choice['path']}", flush=True)
     (path := FastPath.named(choice["path"])).apply(model)
 
-    trainer = Trainer(model, loss, member, classes, images, batch_plan, context, folder, listener, path.graphed)
+    pace = None
+    if member.minutes:
+        speed = measure_speed(model, loss, path.graphed, images["train"], member, batch_plan, context)
+        costs = partial(step_costs, work=work, device=device, batch=batch_plan.batch, width=width)
+        size = partial(size_schedule, member, 60 * member.minutes - (time.monotonic() - began), speed, costs, counts)
+        member = replace(member, **(earlier["schedule"] if resume else context.on_main(lambda: _noted(size(), folder))))
+        pace = Pace(member, speed, costs, counts, began)
+
+    trainer = Trainer(model, loss, member, classes, images, batch_plan, context, folder, listener, path.graphed, pace)
     logits = trainer.fit(resume)
     context.on_main(lambda: folder.note(best_epoch=trainer.progress.best_epoch, rates=trainer.progress.rates))
     return {split: sigmoid(values) for split, values in logits.items()}
+
+
+def _noted(schedule: dict[str, Any], folder: MemberFolder) -> dict[str, Any]:
+    folder.note(schedule=schedule)
+    print(f"  its time allows {sum(schedule.values())} epoch(s), which are shortened as needed", flush=True)
+    return schedule
 
 
 def build_network(

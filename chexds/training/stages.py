@@ -44,6 +44,8 @@ def side_in_epoch(member: Member, epoch: int) -> int:
 
 
 def plan_stages(settings: Train) -> list[Stage]:
+    if settings.mode == "probe":
+        return []
     stages = [
         Stage("head", settings.head_epochs, trains_backbone=False),
         Stage("main", settings.epochs),

@@ -4,7 +4,6 @@ import math
 import time
 from contextlib import closing
 from copy import deepcopy
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -18,8 +17,6 @@ from chexds.evaluation.calibration import sigmoid
 from chexds.evaluation.metrics import summarise
 from chexds.models.classifier import Classifier
 from chexds.models.losses import Loss
-from chexds.models.weights import save_tensors
-from chexds.redaction import without_paths
 from chexds.runs.member_folder import MemberFolder
 from chexds.stopping import Stopped
 from chexds.training.batches import BatchPlan, Images, MicroBatch, epoch_steps
@@ -29,6 +26,7 @@ from chexds.training.checkpoints import (
     copy_weights,
     load_checkpoint,
     save_checkpoint,
+    save_weights,
     snapshot,
 )
 from chexds.training.distributed import DistributedContext
@@ -38,6 +36,7 @@ from chexds.training.hardware import scoring_batch
 from chexds.training.listener import Listener
 from chexds.training.loss_sync import LossSync
 from chexds.training.optimizer import one_cycle
+from chexds.training.pacing import Pace
 from chexds.training.progress import Progress
 from chexds.training.range_test import choose_learning_rate, range_test, record_range_test
 from chexds.training.scoring import score
@@ -62,6 +61,7 @@ class Trainer:
         folder: MemberFolder,
         listener: Listener,
         graphed: bool,
+        pace: Pace | None = None,
     ) -> None:
         self.model, self.loss, self.member, self.classes, self.images = model, loss, member, classes, images
         self.batch_plan, self.context, self.folder, self.listener, self.graphed = (
@@ -72,12 +72,14 @@ class Trainer:
             graphed,
         )
         self.steps = len(images["train"]) // batch_plan.batch
-        self.progress = Progress()
+        self.epoch_length = self.steps
+        """The steps of the epoch at hand, which the `pace` may shorten."""
+        self.progress, self.pace = Progress(), pace
         self.best: Weights = {}
         self.best_logits: np.ndarray | None = None
         """For the validation set, unless the best epoch came before this attempt."""
         self._published_epoch = 0
-        if member.prior:
+        if member.prior and member.mode == "finetune":
             model.head[-1].get_parameter("bias").data.copy_(self.loss.best_constant())
         self.ema = Ema(model, member.ema)
         self.writer = Writer()
@@ -91,7 +93,8 @@ class Trainer:
             self.model.flip_average = self.member.flip_average
             known = None if self.member.flip_average else self.best_logits
             logits = {"val": self.logits("val", self.model) if known is None else known}
-            logits["test"] = self.logits("test", self.model)
+            if len(self.images["test"]):  # A trial of `chexds tune` has none.
+                logits["test"] = self.logits("test", self.model)
             self.context.on_main(self.writer.wait)
         return logits
 
@@ -99,6 +102,8 @@ class Trainer:
         optimizer_state: OptimizerState = {}
         if checkpoint:
             self.progress, optimizer_state, self.best = load_checkpoint(checkpoint, self.model, self.ema.module)
+            if self.pace:
+                self.pace.resume(self.progress)
             # The job may have ended between the checkpoint and what follows from it.
             self.context.on_main(partial(self._publish, self.progress, self.best))
         for stage in plan_stages(self.member):
@@ -158,29 +163,38 @@ class Trainer:
                     self._save(step)
 
     def logits(self, split: str, model: torch.nn.Module) -> np.ndarray:
+        started = time.perf_counter()
         logits = score(
             model, self.images[split], scoring_batch(self.batch_plan.largest, self.context.device), self.context
         )
         self._require_finite(float(logits.sum()), f"A {split} prediction")
+        if self.pace:
+            self.pace.scored_image = (time.perf_counter() - started) / len(logits)
         return logits
 
     def _learning_rate(self, stage: Stage, step: int) -> float:
-        done = self.progress.stage_epoch * self.steps + step
+        done = self.progress.stage_epoch * self.steps + step * self.steps / self.epoch_length
         return self.progress.rates[stage.name] * one_cycle(done, stage.epochs * self.steps, self.member.warmup)
 
     def _train_epoch(self, step: Step, stage: Stage) -> None:
         progress, first = self.progress, self.progress.step
         step.model.train()
         batches = epoch_steps(self.images["train"], self.member, progress.epoch, self.batch_plan, first)
+        self._keep_pace()
         title, hidden = f"{self.folder.name}, epoch {progress.epoch + 1}", None if self.context.is_main else True
-        bar = tqdm(batches, title, self.steps, leave=False, unit=" steps", disable=hidden, initial=first)
+        bar = tqdm(batches, title, self.epoch_length, leave=False, unit=" steps", disable=hidden, initial=first)
         loss_sync, saved, noted = LossSync(self.context), progress.seconds, -math.inf
         for number, micro_batches in enumerate(bar, first):
+            if number >= self.epoch_length:
+                break
             loss = self._take_step(step, micro_batches, stage, number)
-            if not (synced := loss_sync.after_step(loss, last=number + 1 == self.steps)):
+            if not (synced := loss_sync.after_step(loss, last=number + 1 == self.epoch_length)):
                 continue
             self._require_finite(synced.loss, "The loss")
+            if self.pace and progress.step > first:  # The first step at a size may compile.
+                self.pace.observe(progress, synced.seconds / (number + 1 - progress.step))
             progress.advance(number + 1, synced.loss, synced.seconds)
+            self._keep_pace()
             self.listener.progressed(self._now())
             if progress.seconds - noted >= NOTE_SECONDS:
                 self.context.on_main(self._note)
@@ -190,9 +204,13 @@ class Trainer:
                 self._save(step)
                 saved = progress.seconds
 
+    def _keep_pace(self) -> None:
+        if self.pace:
+            self.epoch_length = self.context.on_main(partial(self.pace.steps, self.progress, self.steps))
+
     def _take_step(self, step: Step, micro_batches: list[MicroBatch], stage: Stage, number: int) -> torch.Tensor:
         loss = step(micro_batches, self._learning_rate(stage, number))
-        self.ema.update(self.progress.epoch * self.steps + number)
+        self.ema.update(self.progress.epoch * self.steps - self.progress.skipped + number)
         return loss
 
     def _require_finite(self, value: float, what: str) -> None:
@@ -214,12 +232,15 @@ class Trainer:
         self._require_finite(loss, "The loss")
         self._require_finite_weights()
         auroc = summarise(self.classes, targets, sigmoid(logits), self.images["val"].sources)["mean_auroc"]
-        train_loss, speed = progress.loss / self.steps, self.steps * self.batch_plan.batch / progress.seconds
+        train_loss, speed = progress.loss / progress.step, progress.step * self.batch_plan.batch / progress.seconds
         training = {
             "train_loss": train_loss,
-            "lr": self._learning_rate(stage, self.steps - 1),
+            "lr": self._learning_rate(stage, progress.step - 1),
             "images_per_second": speed,
         }
+        if self.pace:
+            training["steps"] = progress.step
+            progress.skipped += self.steps - progress.step
         progress.record({**training, "val_loss": loss, "val_auroc": auroc, "time": time.time()}, self.member)
         print(
             f"  {stage.name} {progress.stage_epoch}/{stage.epochs}: train loss {train_loss:.4f}, "
@@ -241,6 +262,7 @@ class Trainer:
                 self._require_finite_weights()
             self.writer.wait()  # so that there is one copy at a time
             self.progress.loss_scaler = step.scaler.state_dict() if step and step.scaler else {}
+            self.progress.spent = self.pace.spent() if self.pace else 0.0
             progress, best = deepcopy(self.progress), self.best
             checkpoint = snapshot(self.model, optimizer_state, progress, best, self.ema.module)
 
@@ -260,20 +282,12 @@ class Trainer:
         self.folder.note(now=self._now())
 
     def _now(self) -> dict[str, object]:
-        return self.progress.summary(plan_stages(self.member), self.steps, self.batch_plan.batch)
+        return self.progress.summary(plan_stages(self.member), self.epoch_length, self.batch_plan.batch)
 
     def _publish(self, progress: Progress, best: Weights) -> None:
         """Write what follows from the checkpoint."""
         if progress.best_epoch > self._published_epoch:
-            about = {
-                "classes": self.classes,
-                "settings": without_paths(asdict(self.member)),
-                "epoch": progress.best_epoch,
-            }
-            about |= {"patch": self.model.patch, "run": self.folder.record().get("run")}
-            about |= {"grey": self.model.grey, "pretrained_on": self.folder.record().get("pretrained_on", [])}
-            about["architecture"] = None if self.model.is_timm else self.model.backbone.architecture
-            save_tensors(self.folder.weights, best, about)
+            save_weights(self.folder, self.model, self.member, self.classes, best, progress.best_epoch)
         if progress.history:
             self.folder.write_history(progress.history)
         self._published_epoch = progress.epoch
