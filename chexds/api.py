@@ -13,13 +13,15 @@ from chexds.config import Config
 from chexds.config_files import blank_config, changes_in, is_auto, load_config
 from chexds.data.alignment import align_with_label_file
 from chexds.data.cells import TableSource, path_of
-from chexds.data.formats import read_label_file
+from chexds.data.formats import LabelFile, read_label_file
 from chexds.data.options import LabelOptions, ShardOptions
 from chexds.data.patients import NO_IDS_IN_SCORES
 from chexds.errors import ChexdsError, ChexdsWarning
 from chexds.evaluation.assessment import assess
+from chexds.evaluation.shortcuts import audit_shortcuts
 from chexds.results import Comparison, Evaluation, Run, ShardFolder
 from chexds.runs.pairing import check_label_flags, compare_sides
+from chexds.runs.results import RunResults
 from chexds.runs.together import results_in
 
 if TYPE_CHECKING:
@@ -140,6 +142,9 @@ def evaluate(
     resamples: int = 1000,
     per: str | None = None,
     images: Paths | None = None,
+    boxes: Table | None = None,
+    box_size: int | str | tuple[int, int] | None = None,
+    shards: Paths | None = None,
     class_map: PathLike | Mapping[str, str] | None = None,
     skip_bad: bool = False,
     workers: int | None = None,
@@ -159,7 +164,11 @@ def evaluate(
         per: `study` scores each study by the maximum over its images. That is the default where the predictions, or a
             test set's labels, have a row per study, and otherwise it is `image`.
         images: Score the run on these, such as another hospital's. Without `labels`, they lie in class folders.
-        class_map: With `images`, the run's name for each class of the labels that it names otherwise.
+        boxes: A table with a row per box. The run's heat maps are scored against them, on the `images` or else on its
+            test set. With `images` and no `labels`, nothing else is scored.
+        box_size: The side, or the width and height, in which the boxes are measured. By default, each image's own.
+        shards: With `boxes` and no `images`, the run's shards, if they have moved.
+        class_map: With `images` or `boxes`, the run's name for each class of the labels that it names otherwise.
         skip_bad: With `images`, go on without those that are missing or unreadable.
         workers: With `images`, those decoded at once.
         trust_code: With `images`, as in `load`.
@@ -178,35 +187,83 @@ def evaluate(
     if isinstance(source, Path) and not source.exists():
         raise ChexdsError(f"{source} does not exist. Give a run folder or a prediction file.")
     run = source if isinstance(source, Path) and source.is_dir() else None
-    if (class_map or skip_bad or workers or same_patients or other_patients) and not (run and images):
-        raise ChexdsError("--class-map, --skip-bad, --workers and the flags on patients need a run and --images.")
     folders, table = [] if images is None else _paths(images), _optional(labels)
+    if boxes is None and (box_size is not None or shards):
+        raise ChexdsError("--box-size and --shards are for --boxes.")
+    if boxes is not None and (run is None or (shards and folders)):
+        raise ChexdsError(
+            "--boxes needs a run, whose heat maps it scores on --images, or on the test set in its shards."
+        )
+    if ((class_map and boxes is None) or skip_bad or workers or same_patients or other_patients) and not (
+        run and images
+    ):
+        raise ChexdsError("--class-map, --skip-bad, --workers and the flags on patients need a run and --images.")
     if run is None:
         if (table is None) == (images is None) or sensitivity:
             raise ChexdsError(
                 "A prediction file needs either --labels or class folders as --images, and no --sensitivity."
             )
-        file = read_label_file(table, options, folders)
-        aligned = align_with_label_file(file, {"test": [source]}, probabilities=False, per=per)["test"]
-        notes = [*file.notes, *[NO_IDS_IN_SCORES] * (not file.names_patients)]
+        known = read_label_file(table, options, folders)
+        aligned = align_with_label_file(known, {"test": [source]}, probabilities=False, per=per)["test"]
+        notes = [*known.notes, *[NO_IDS_IN_SCORES] * (not known.names_patients)]
         about = {"per": "study" if aligned.of_studies else "image", "notes": notes}
-        return Evaluation(assess(aligned.labels, aligned.scores[0], None, by, resamples) | about, str(path_of(source)))
-    if images is None:
-        if labels is not None or options.flags():
-            raise ChexdsError(f"A run has its own labels. Add --images, or score {source}/ensemble/test.csv.")
-        scores = results_in(run).assess(by, sensitivity, resamples, per=per)
-        return Evaluation(scores, f"{source}, calibrated, on the test set of the split {scores['split']}")
+        scores = assess(aligned.labels, aligned.scores[0], None, by, resamples) | about
+        if (
+            not aligned.of_studies
+            and (audit := audit_shortcuts(aligned.labels, aligned.scores[0], scores))["within_auroc"]
+        ):
+            scores["shortcuts"] = audit
+        return Evaluation(scores, str(path_of(source)))
+    if images is None and (labels is not None or options.flags()):
+        raise ChexdsError(f"A run has its own labels. Add --images, or score {source}/ensemble/test.csv.")
+    results = results_in(run)
+    if images is None and boxes is None:
+        return _on_test_set(results, source, by, sensitivity, resamples, per)
 
+    from chexds.inference import boxes as boxing
     from chexds.inference.external import External, assess_external
 
-    file = read_label_file(table, options, folders)
-    external = External(folders, file, _class_map(class_map), skip_bad, workers, trust_code, other_patients)
-    scores = assess_external(results_in(run), external, by, sensitivity, resamples, per)
+    def external(file: LabelFile) -> External:
+        return External(folders, file, _class_map(class_map), skip_bad, workers, trust_code, other_patients)
+
+    boxes_alone, located = boxes is not None and labels is None, {}
+    file = None if boxes_alone else read_label_file(table, options, folders)
+    if boxes is not None:
+        frame, drawn = (
+            boxing.parse_frame(box_size),
+            boxing.read_boxes(_table(boxes), options if boxes_alone else LabelOptions()),
+        )
+        if images is None:
+            places = None if shards is None else list(map(str, _paths(shards)))
+            found = boxing.score_test_set(results, drawn, frame, places, _class_map(class_map), trust_code, resamples)
+            return _on_test_set(results, source, by, sensitivity, resamples, per, localisation=found)
+        if boxes_alone and (by or sensitivity or per):
+            raise ChexdsError(
+                "--by, --sensitivity and --per are for the images' --labels. Boxes give point accuracy alone."
+            )
+        located["localisation"] = found = boxing.score_new_images(results, external(drawn), file, frame, resamples)
+        if boxes_alone:
+            return Evaluation({"images": found["images"], "patients": found["all"]["patients"], **located}, str(source))
+    assert file
+    scores = assess_external(results, external(file), by, sensitivity, resamples, per) | located
     if scores["unlabelled"]:
         _warn(f"the labels have no class for {', '.join(scores['unlabelled'])}. See --class-map.")
     if scores["left_out"]:
         _warn(f"{len(scores['left_out']):,} bad image(s) were left out. --json lists them.")
-    return Evaluation(scores, f"{source}, calibrated, on {external.file.path}")
+    return Evaluation(scores, f"{source}, calibrated, on {file.path}")
+
+
+def _on_test_set(
+    results: RunResults,
+    source: object,
+    by: list[str],
+    sensitivity: float | None,
+    resamples: int,
+    per: str | None,
+    **more: Any,
+) -> Evaluation:
+    scores = results.assess(by, sensitivity, resamples, per=per)
+    return Evaluation(scores | more, f"{source}, calibrated, on the test set of the split {scores['split']}")
 
 
 @overload

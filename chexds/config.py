@@ -76,8 +76,10 @@ class Train:
     checkpointing: StrictBool = False
     """Recompute activations in the backward pass, to hold more images at once."""
 
-    head: Literal["linear", "mlp"] = "linear"
-    """`mlp` is SynthEnsemble's head of 512 features."""
+    head: Literal["linear", "mlp", "pyramid"] = "linear"
+    """`mlp` is SynthEnsemble's head of 512 features. `pyramid` scores each place, and so gives fine heat maps."""
+    sharpness: Annotated[float, Field(ge=0.1, le=100), NO_BOOL] = 5.0
+    """Of the pyramid head's log-sum-exp pooling, from near the mean of its map to near the maximum."""
     prior: StrictBool = False
     """Start each class's bias at the best constant prediction, which under `bce` is its prevalence."""
     drop_path: Share = 0.0

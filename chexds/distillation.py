@@ -8,7 +8,7 @@ import numpy as np
 from chexds.cluster.experiment import Demands, run_experiment
 from chexds.config_files import load_config, parse_config
 from chexds.data.gathering import progress
-from chexds.data.pool import Pool, Pooling
+from chexds.data.pool import Pooling
 from chexds.data.predictions import Predictions, write_predictions
 from chexds.data.shards import Shards
 from chexds.errors import ChexdsError
@@ -17,6 +17,7 @@ from chexds.ownership import RESULT
 from chexds.runs import lineage
 from chexds.runs.experiment import Experiment
 from chexds.runs.opening import claim_run
+from chexds.runs.own_shards import find_shards, open_shards
 from chexds.runs.results import RunResults
 from chexds.runs.run_folder import RunFolder
 from chexds.storage import fingerprint, write_text, yaml_text
@@ -35,11 +36,8 @@ def distill_run(
 ) -> str:
     """Return where the results are."""
     results = RunResults(teacher := RunFolder(run))
-    bundle, shards = bundle_of(results, trust_code), shards or [str(teacher.shards)]
-    parts, pooling = [Shards(Path(place)) for place in shards], Pooling(recorded=teacher.record().get("pooling", {}))
-    source = Pool(parts, shards, pooling) if len(parts) > 1 else parts[0]
-    if source.fingerprint != teacher.record()["shards"]:
-        raise ChexdsError(f"{' '.join(shards)} are not the shards that {run} was trained on.")
+    bundle, folders = bundle_of(results, trust_code), find_shards(teacher, shards)
+    source, pooling = open_shards(teacher, folders), Pooling(recorded=teacher.record().get("pooling", {}))
     if (out / "config.yaml").exists() and not (out / "student.yaml").exists():
         raise ChexdsError(f"{out} holds another run. Choose another --out.")
     out.mkdir(parents=True, exist_ok=True)
@@ -62,7 +60,8 @@ def distill_run(
     lineage.store(RunFolder(out), lineage.seen_by(teacher, source))
     said = other_patients or bool(teacher.record().get("other_patients"))
     return run_experiment(
-        Experiment(config, out, shards, teacher.labels_file, other_patients=said, pooling=pooling), Demands()
+        Experiment(config, out, list(map(str, folders)), teacher.labels_file, other_patients=said, pooling=pooling),
+        Demands(),
     )
 
 

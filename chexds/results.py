@@ -16,10 +16,9 @@ from chexds.config_files import find_member
 from chexds.data.shards import Shards
 from chexds.errors import ChexdsError
 from chexds.reporting.results_table import results_parts
-from chexds.reporting.score_tables import assessment_parts, comparison_parts
+from chexds.reporting.score_tables import assessment_parts, comparison_parts, localisation_parts
 from chexds.reporting.sheets import Sheet, as_text
 from chexds.reporting.summary import summary_parts
-from chexds.runs.results import current_metrics
 from chexds.runs.run_data import read_config, read_data
 from chexds.runs.run_folder import RunFolder, runs_in
 from chexds.runs.together import results_in
@@ -86,7 +85,7 @@ class Run(_Shown):
     @property
     def report(self) -> Path:
         """Its `report.html`."""
-        current_metrics(self._folder)
+        results_in(self.path)
         return self.path / "report.html"
 
     def predictions(self, split: str = "test", raw: bool = False) -> pd.DataFrame:
@@ -149,12 +148,12 @@ class Evaluation(_Scores):
     @property
     def mean_auroc(self) -> float | None:
         """Over the findings."""
-        return self._scores["mean_auroc"]
+        return self._scores.get("mean_auroc")
 
     @property
     def mean_auroc_ci(self) -> Interval | None:
         """Its 95% interval."""
-        return _interval(self._scores["mean_auroc_ci"])
+        return _interval(self._scores.get("mean_auroc_ci"))
 
     @property
     def images(self) -> int:
@@ -185,18 +184,34 @@ class Evaluation(_Scores):
         """The scores of all images together, which among pooled data sets also reward telling them apart."""
         return self._part(self._scores["pooled"], "pooled") if "pooled" in self._scores else self
 
+    @property
+    def shortcuts(self) -> dict[str, list[str]]:
+        """The findings that owe much of their score to something else, each with its causes, such as `view`."""
+        return self._scores.get("shortcuts", {}).get("flagged", {})
+
+    @property
+    def point_accuracy(self) -> pd.DataFrame:
+        """With `boxes`, a row for each finding and one for `all`: the maps' point accuracy, and the baselines'."""
+        if not (found := self._scores.get("localisation")):
+            raise ChexdsError("Point accuracy needs boxes=.")
+        rows = {**found["findings"], "all": found["all"]}
+        return pd.DataFrame.from_dict(rows, orient="index").rename_axis("finding")
+
     def _part(self, scores: dict[str, Any], title: str) -> "Evaluation":
         shared = self._scores.keys() & {"possibly_contaminated", "threshold_rule", "per"}
         return Evaluation(scores | {key: self._scores[key] for key in shared}, f"{self.title}, {title}")
 
     def to_frame(self) -> pd.DataFrame:
         """A row per class. Each score's interval is in the columns `NAME_low` and `NAME_high`."""
+        if "auroc" not in self._scores:  # of boxes alone
+            return self.point_accuracy
         keys = [key for key in self._scores if f"{key}_ci" in self._scores and not key.startswith("mean_")]
         frame = _by_class(self._scores, ["positives", *keys, *self._scores.keys() & {"threshold"}])
         return self._marked(frame.assign(few_cases=frame.index.isin(self._scores["few_cases"])))
 
     def _parts(self) -> list[str | Sheet]:
-        return assessment_parts(self._scores, self.title)
+        scores = assessment_parts(self._scores, self.title) if "auroc" in self._scores else []
+        return [*scores, *(localisation_parts(self._scores["localisation"]) if "localisation" in self._scores else [])]
 
 
 @dataclass(frozen=True, repr=False)

@@ -45,7 +45,8 @@ def test_folds_share_their_features(job, halves, tmp_path, monkeypatch):
     monkeypatch.setattr(probe, "score", lambda *arguments: calls.append(1) or real(*arguments))
     for task in (0, 2):
         chexds("train", *job(task, shards=halves), "train.mode=probe", "--folds=2")
-    assert len(calls) == 1 and len(list(tmp_path.glob("run/repeats/*/members/resnet/test.csv"))) == 2
+    assert len(calls) == 2  # all images, and the test images with their centres hidden
+    assert len(list(tmp_path.glob("run/repeats/*/members/resnet/test.csv"))) == 2
 
 
 def test_a_probe_starts_fine_tuning_from_a_head_that_already_works(job, halves, tmp_path):

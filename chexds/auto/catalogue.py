@@ -28,6 +28,12 @@ class Backbone:
 
 BACKBONES = {
     "resnet18": Backbone("resnet18.tv_in1k", Work(115, 3_548_447_744, 8_493_323, 5_306_819, 11_177_025), 4e-4),
+    "resnet18_pyramid": Backbone(
+        "resnet18.tv_in1k",
+        Work(148, 3_748_347_904, 12_355_855, 7_581_188, 11_317_185),
+        8e-4,
+        {"head": "pyramid", "first_layer_lr": 0.3, "mode": "finetune"},
+    ),
     "densenet121": Backbone("densenet121.tv_in1k", Work(715, 5_125_179_392, 50_419_968, 33_336_979, 6_954_881), 3e-4),
     "convnext_tiny": Backbone(
         "convnext_tiny.in12k_ft_in1k",

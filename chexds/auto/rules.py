@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Collection, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from chexds.auto.catalogue import BACKBONES
@@ -18,30 +19,31 @@ from chexds.training.stages import GROWTH
 class Rung(NamedTuple):
     size: int
     backbones: tuple[str, ...]
+    epochs: float = 0.9
+    """The share of the usual epochs that its members must get. With fewer, the rung below does better."""
     fewest_images: int = 0
     """To train on. With fewer, more pixels and parameters only overfit."""
 
 
-SMALL = ("densenet121", "resnet18", "dinov2_probe", "convnext_tiny")
+SMALL = ("resnet18", "resnet18_pyramid", "densenet121", "dinov2_probe", "convnext_tiny")
 LARGE = ("convnext_v2_base", "dinov2_base", "convnext_tiny", "densenet121")
 LADDER = [
-    Rung(32, ("resnet18",)),
-    Rung(64, ("resnet18",)),
-    Rung(96, ("resnet18",)),
-    Rung(128, ("resnet18",)),
-    Rung(128, SMALL[:2]),
-    Rung(128, SMALL[:3]),
-    Rung(160, SMALL[:3]),
-    Rung(224, SMALL[:3]),
-    Rung(224, SMALL),
-    Rung(320, SMALL, 5_000),
-    Rung(320, LARGE, 20_000),
-    Rung(384, LARGE, 20_000),
-    Rung(512, LARGE, 50_000),
+    Rung(32, SMALL[:1], 0),
+    Rung(64, SMALL[:1], 0.25),
+    Rung(96, SMALL[:1], 0.5),
+    Rung(128, SMALL[:1], 0.6),
+    Rung(128, SMALL[:2], 0.6),
+    Rung(128, SMALL[:3], 0.7),
+    Rung(128, SMALL[:4], 0.75),
+    Rung(160, SMALL[:4]),
+    Rung(224, SMALL[:4]),
+    Rung(224, SMALL, 1.4),
+    Rung(320, SMALL, fewest_images=5_000),
+    Rung(320, LARGE, 0.7, 20_000),
+    Rung(384, LARGE, 0.7, 20_000),
+    Rung(512, LARGE, 0.7, 50_000),
 ]
 """From the cheapest to the best."""
-LEAST_SHARE = 0.6
-"""Of the usual epochs. A rung that cannot get so many would do worse than the one below."""
 FEW_IMAGES, MANY_IMAGES = 1_000, 50_000
 FEW_CASES, MANY_CASES = 10, 100
 RARE = 0.15
@@ -126,7 +128,7 @@ class _Candidate:
     def most(self) -> int:
         return round(1.5 * self.usual)
 
-    def is_affordable(self, share: float = LEAST_SHARE) -> bool:
+    def is_affordable(self, share: float) -> bool:
         return self.seconds(math.ceil(share * self.usual)) <= self.means.seconds
 
 
@@ -134,38 +136,34 @@ START_UP = {"cuda": 30.0, "cpu": 6.0}
 """Seconds for a member to build its network and to measure its speed."""
 
 
-def _rungs(data: DataSurvey, missing: Collection[str]) -> Iterator[tuple[int, list[str]]]:
+def _rungs(data: DataSurvey, missing: Collection[str]) -> Iterator[Rung]:
     """Those that the data can use, with the next of the small backbones in the place of one that is missing."""
     for rung in LADDER:
         if data.counts["train"] >= rung.fewest_images:
             names = [name for name in dict.fromkeys([*rung.backbones, *SMALL]) if name not in missing]
             size = data.side if data.fixed_size else min(rung.size, data.side)
-            yield size, names[: len(rung.backbones)] or ["resnet18"]
+            yield rung._replace(size=size, backbones=tuple(names[: len(rung.backbones)] or SMALL[:1]))
 
 
 def _climb(data: DataSurvey, means: Means, folds: int | None, missing: Collection[str]) -> tuple[_Candidate, str]:
     """The highest rung that the time allows, and the reason for its folds."""
+    rungs = list(_rungs(data, missing))
 
-    def highest(count: int) -> _Candidate:
-        ladder = [_Candidate(data, means, *rung, count) for rung in _rungs(data, missing)]
-        return next(filter(_Candidate.is_affordable, reversed(ladder)), ladder[0])
+    def climbed(count: int) -> list[_Candidate]:
+        steps = ((_Candidate(data, means, rung.size, rung.backbones, count), rung.epochs) for rung in rungs)
+        return [step for step, _ in takewhile(lambda pair: not pair[1] or pair[0].is_affordable(pair[1]), steps)]
 
     if folds:
-        return highest(folds), "As you asked."
-    if data.val_cases < FEW_CASES and data.counts["train"] < FEW_IMAGES and (chosen := highest(5)).is_affordable():
-        return chosen, (
-            f"The median finding has {data.val_cases} validation cases, too few to calibrate on. With folds, every "
+        return climbed(folds)[-1], "As you asked."
+    if data.val_cases < FEW_CASES and data.counts["train"] < FEW_IMAGES and len(reached := climbed(5)) > 3:
+        return reached[-1], (
+            f"The median finding has {data.val_cases} validation case(s), too few to calibrate on. With folds, every "
             "patient outside the test set is validated on once."
         )
-    single, top = highest(1), list(_rungs(data, missing))[-1]
-    if (single.size, single.backbones) == top and data.val_cases < MANY_CASES and single.is_affordable(1.5 / 0.8):
-        for count in (5, 4, 3):
-            if (chosen := _Candidate(data, means, *top, count)).is_affordable(1 if count > 3 else LEAST_SHARE):
-                return (
-                    chosen,
-                    "Time is left after the best members that these data can use, and folds predict together.",
-                )
-    return single, "The time gains more in larger members and longer training than in repeating them."
+    for count in (5, 4, 3) if data.val_cases < MANY_CASES else ():
+        if len(reached := climbed(count)) == len(rungs):
+            return reached[-1], "Time is left after the best members that these data can use. Folds predict together."
+    return climbed(1)[-1], "Larger members and longer training gain more here than repeating them would."
 
 
 def choose(data: DataSurvey, means: Means, folds: int | None = None, missing: Collection[str] = ()) -> Choices:

@@ -33,6 +33,8 @@ COMMANDS = {
     "export": (inference.export, "write the ensemble as an ONNX file or an MLflow model"),
     "distill": (inference.distill, "train one small network to imitate a run's ensemble"),
     "report": (results.report, "write a run's report, tables and figures again, with other runs beside it"),
+    "review": (results.review, "look at a run's worst errors in a browser, with their images and heat maps"),
+    "paper": (results.paper, "write the results section, as LaTeX and Word, with figures and a CLAIM checklist"),
     "track": (results.track, "bring MLflow up to date with a run folder"),
     "ui": (results.ui, "open MLflow on run folders"),
     "demo": (training.demo, "run the whole flow on synthetic chest phantoms"),

@@ -14,7 +14,7 @@ def predict(parser: Parser) -> None:
     parser.add("paths", type=Path, nargs="+", metavar="PATH")
     parser.add("--out", type=Path, required=True, metavar="FILE.csv")
     parser.add("--raw", action="store_true", help="give the uncalibrated scores, as in the run's test.csv")
-    parser.add("--heatmaps", type=Path, metavar="DIR", help="draw Grad-CAM overlays there")
+    parser.add("--heatmaps", type=Path, metavar="DIR", help="draw heat maps over the images there")
     about = "those to draw (default: each image's likeliest three)"
     parser.add("--findings", nargs="+", default=[], metavar="NAME", help=about)
     about = "default: as in training, where possible"
@@ -66,7 +66,7 @@ def distill(parser: Parser) -> None:
     """Train one small network to give a finished ensemble's scores, in a run of its own with the same split."""
     parser.add("run", type=Path, metavar="RUN", help="the finished run that teaches")
     parser.add("--out", type=Path, required=True, metavar="RUN", help="the student's run folder")
-    parser.add_shards("those of the teacher (default: RUN/shards)")
+    parser.add_shards("those of the teacher (default: where it trained from, or nearby)")
     parser.add("--backbone", default="resnet18.a1_in1k", help="the student's (default: %(default)s)")
     parser.add_overrides()
     parser.add_other_patients()

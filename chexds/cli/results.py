@@ -51,6 +51,12 @@ def evaluate(parser: Parser) -> None:
     parser.add_images(required=False)
     about = "two columns: a class of the labels, and the run's name for it"
     parser.add("--class-map", type=Path, metavar="FILE", help=about)
+    parser.add(
+        "--boxes", type=Path, metavar="FILE", help="score the heat maps against these, on --images or the test set"
+    )
+    about = "the side, or WIDTHxHEIGHT, in which the boxes are measured (default: each image's own)"
+    parser.add("--box-size", metavar="SIZE", help=about)
+    parser.add_shards("for --boxes on the test set, if the run's shards have moved")
     parser.add_trust()
     parser.add_same_patients()
     parser.add_label_options(scores=True)
@@ -83,6 +89,37 @@ def report(parser: Parser) -> None:
     from chexds.reporting.report import report_repeats
 
     report_repeats(args.run, args.beside, show)
+
+
+def review(parser: Parser) -> None:
+    """Look at a run's worst misses and false alarms, with their images and heat maps, and mark doubtful labels.
+
+    The page is on loopback, and needs the token in its address. Marks are kept in RUN/review/marks.csv.
+    """
+    parser.add("run", type=Path, metavar="RUN")
+    parser.add_shards("the run's, if they have moved")
+    parser.add("--port", type=positive, help="default: any that is free")
+    parser.add_trust()
+    args = parser.parse()
+    from chexds.review.server import serve
+
+    serve(args.run, args.shards, args.port or 0, args.trust_code, show)
+
+
+def paper(parser: Parser) -> None:
+    """Write a paper's results section for one run or several, as LaTeX and Word, with figures and a CLAIM checklist.
+
+    The first run is the main model, and the others are compared with it.
+    """
+    parser.add("runs", type=Path, nargs="+", metavar="RUN")
+    parser.add("--out", type=Path, required=True, metavar="DIR")
+    parser.add(
+        "--names", nargs="+", metavar="NAME", help="what the paper calls the runs (default: their folders' names)"
+    )
+    args = parser.parse()
+    from chexds.manuscript import write_manuscript
+
+    show(write_manuscript(args.runs, args.out, args.names))
 
 
 def track(parser: Parser) -> None:

@@ -22,6 +22,7 @@ from chexds.reporting.pool_summary import pool_summary
 from chexds.reporting.results_table import results_table
 from chexds.reporting.tracking import Tracker, how_to_open
 from chexds.runs.experiment import Experiment, shard_request
+from chexds.runs.own_shards import note_shards
 from chexds.runs.repeats import Repeat
 from chexds.runs.run_data import RunData
 from chexds.stopping import Stopped
@@ -47,6 +48,7 @@ def run_experiment(experiment: Experiment, demands: Demands) -> str:
         print(pool_summary(shards), flush=True)
     with repeats.reserved(repeats.tasks()):
         opened = repeats.open_all(shards, experiment.split)
+        note_shards(repeats.path, experiment.shards)
         if not (isinstance(experiment.source, ShardRequest) or config.job.scratch) and any(
             map(Repeat.unfinished, repeats)
         ):
@@ -54,7 +56,7 @@ def run_experiment(experiment: Experiment, demands: Demands) -> str:
         _train_and_ensemble(experiment, shards, opened, demands)
     if repeats.repeated:
         print(f"{ensemble_together(repeats.path)}\n", flush=True)
-    where = f"The results are in {repeats.path}. Start with {repeats[0].path / 'report.html'}."
+    where = f"The results are in {repeats.path}. Start with {repeats.path / 'report.html'}."
     return f"{where}\n{how_to_open(repeats[0].run)}" if config.track else where
 
 

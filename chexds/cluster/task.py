@@ -8,6 +8,7 @@ from chexds.data.staging import stage
 from chexds.errors import ChexdsError
 from chexds.reporting.tracking import Tracker
 from chexds.runs.experiment import Experiment
+from chexds.runs.own_shards import note_shards
 from chexds.training.listener import Listener
 
 
@@ -28,6 +29,7 @@ def train_task(experiment: Experiment, name_or_index: str) -> None:
     with ExitStack() as held, Tracker(config.track) as tracker:
         context.on_main(lambda: held.enter_context(repeats.reserved([(repeat, name)])))
         data = context.on_main(lambda: repeats.open(repeat, shards, experiment.split, [name]))
+        context.on_main(lambda: note_shards(repeats.path, experiment.shards))
         with context.process_group():
             listener = Listener(lambda: tracker.update(repeat.run))
             train_member(repeat.config.members[name], shards, data, repeat.run.member(name), context, listener)

@@ -33,7 +33,10 @@ class Picture(NamedTuple):
 
 def decode(content: bytes, size: int, resize: str = "stretch", physical: bool = True) -> Picture:
     """`physical` heeds the shape of a DICOM file's pixels in `pad` and `crop`, as shards do from version 3 on."""
-    image, patient = read_grey(content)
+    return picture_of(*read_grey(content), size, resize, physical)
+
+
+def picture_of(image: Image.Image, patient: str, size: int, resize: str, physical: bool) -> Picture:
     digest = xxhash.xxh3_64_hexdigest(image.tobytes(), seed=image.width)
     square = fit_square(image, size, resize, physical)
     whole = square if resize == "stretch" and size >= 2 * SIDE else image
@@ -70,9 +73,20 @@ def square_box(width: int, height: int, resize: str, aspect: float = 1.0) -> tup
     return left, top, left + across, top + down
 
 
-def fit_square(image: Image.Image, size: int, resize: str, physical: bool = True) -> Image.Image:
+def pixel_aspect(image: Image.Image, physical: bool = True) -> float:
+    """A DICOM pixel's height over its width."""
     aspect = image.info.get("aspect") if physical else None  # A PNG's is a pair, and says nothing of the patient.
-    box = square_box(*image.size, resize, aspect if isinstance(aspect, float) else 1.0)
+    return aspect if isinstance(aspect, float) else 1.0
+
+
+def square_in(image: Image.Image, resize: str, physical: bool = True) -> tuple[float, ...]:
+    """`square_box`, in shares of the image's width and height."""
+    box = square_box(*image.size, resize, pixel_aspect(image, physical))
+    return tuple(edge / side for edge, side in zip(box, image.size * 2, strict=True))
+
+
+def fit_square(image: Image.Image, size: int, resize: str, physical: bool = True) -> Image.Image:
+    box = square_box(*image.size, resize, pixel_aspect(image, physical))
     if box != (0, 0, *image.size):
         limits.check((box[2] - box[0]) * (box[3] - box[1]), limits.PIXELS, "padded, it has {} pixels")
         image = image.crop(box)

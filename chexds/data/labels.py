@@ -12,6 +12,8 @@ from chexds.errors import refuse, suggestion
 
 NO_FINDING = "No Finding"
 SPLITS = ("train", "val", "test")
+MASKED = "test-masked"
+"""In the place of a split, for the test set with the centre of each image hidden."""
 OUT = "out"
 """In the place of a split, for a copy of a picture that a later split has."""
 IGNORED = -1

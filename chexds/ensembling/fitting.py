@@ -12,7 +12,7 @@ from chexds.config import Ensemble, Member
 from chexds.config_files import find_member
 from chexds.data.alignment import AlignedPredictions, align_predictions, align_with_label_file, name_members
 from chexds.data.formats import read_label_file
-from chexds.data.labels import Labels
+from chexds.data.labels import MASKED, Labels
 from chexds.data.options import LabelOptions
 from chexds.data.predictions import Predictions, predictions_text
 from chexds.data.splits import check_patients
@@ -30,7 +30,7 @@ from chexds.runs.opening import FOLD
 from chexds.runs.results import CALIBRATION, RunResults, calibration_text, contamination
 from chexds.runs.run_data import read_config, read_data
 from chexds.runs.run_folder import ENSEMBLE_FILES, FORMAT_VERSION, RunFolder, repeats_lock, runs_in
-from chexds.runs.together import attempts_of, averaged
+from chexds.runs.together import attempts_of, averaged, results_in
 from chexds.storage import json_text, write_together
 
 SCORED = ("val", "test")
@@ -56,16 +56,20 @@ def ensemble_repeats(
 
 def ensemble_together(path: Path) -> str:
     """Fit one ensemble of all repeats on their out-of-fold predictions, as they were fitted. Return the tables."""
+    from chexds.reporting.page import write_page  # Ensembles of files need no Matplotlib.
+
     summary, repeats = write_summary(path), list(map(RunResults, runs_in(path)))
     first, home = repeats[0].metrics, RunFolder(path)
     settings = Ensemble(**first["settings"]) if "settings" in first else read_config(repeats[0].run).ensemble
     sets = {split: averaged(repeats, split) for split in SCORED}
     metrics, ensemble = _fit_methods(list(first["members"]), set(first["weights"]), sets, settings, seed=0)
+    _add_masked(ensemble, [results.run for results in repeats], list(metrics["weights"]), sets["test"].labels)
     metrics |= {"split": first["split"].partition(FOLD)[0], "repeats": attempts_of(repeats)}
     metrics |= {key: first[key] for key in ("possibly_contaminated", "sensitivity", "settings") if key in first}
     files = _run_files(metrics, ensemble, sets, home, settings) | {home.metrics: json_text(metrics).encode()}
     with repeats_lock(path):
-        write_together(files, stale=home.ensemble_files())
+        write_together(files, stale=[*home.ensemble_files(), home.report, home.evaluation])
+        write_page(results_in(path))
     title = (
         f"All {len(repeats)} repeats predict together. Their weights and calibration come from out-of-fold predictions."
     )
@@ -99,6 +103,7 @@ def ensemble_run(
         refuse(f"{folders[0].predictions(split)} and the run's {split} set differ in these images", sorted(odd))
     attempts = {folder.name: folder.record()["id"] for folder in folders}
     metrics, ensemble = _fit_methods(list(attempts), chosen, sets, settings, config.seed)
+    _add_masked(ensemble, [run], list(metrics["weights"]), sets["test"].labels)
     metrics |= {"split": data.split, "attempts": attempts}
     metrics |= contamination(run, attempts, [image for split in SCORED for image in sets[split].labels.images])
     if settings.sensitivity:
@@ -126,7 +131,7 @@ def ensemble_files(
 ) -> str:
     """Ensemble anyone's prediction files into `out`, and return the table of results."""
     members = name_members(val, test)
-    owner, outputs = Owner("ensemble"), [out / name for name in (*ENSEMBLE_FILES[:-1], "metrics.json")]
+    owner, outputs = Owner("ensemble"), [out / name for name in (*ENSEMBLE_FILES[:-2], "metrics.json")]
     if {path.resolve() for path in outputs} & {path.resolve() for path in [label_file, *val, *test]}:
         raise ChexdsError(f"{out} holds input files, which the results would replace. Choose another --out.")
     if (out / "config.yaml").exists() and (out / "members").is_dir():
@@ -203,6 +208,17 @@ def _fit_methods(
     return metrics, by_method[method]
 
 
+def _add_masked(ensemble: FittedEnsemble, runs: Sequence[RunFolder], names: Sequence[str], test: Labels) -> None:
+    """Its predictions with the images' centres hidden, if every member has stored its own."""
+    files = [run.member(name).predictions(MASKED) for run in runs for name in names]
+    if all(map(Path.exists, files)):
+        aligned = align_predictions(test, {MASKED: files})[MASKED]
+        if aligned.labels.images != test.images:
+            raise ChexdsError(f"{files[0]} does not hold the run's test set. Restore it.")
+        members = aligned.scores.reshape(len(runs), len(names), *test.targets.shape).mean(axis=0)
+        ensemble.scores[MASKED] = ensemble.fitted.predict(members)
+
+
 def _run_files(
     metrics: dict[str, Any],
     ensemble: FittedEnsemble,
@@ -223,7 +239,7 @@ def _files(
     if isinstance(ensemble.fitted, Stack):
         files[out / "stacking.ubj"] = ensemble.fitted.trees.arrays["booster"].tobytes()
     for split, scores in ensemble.scores.items():
-        predictions = Predictions(sets[split].labels.images, metrics["classes"], scores)
+        predictions = Predictions(sets["test" if split == MASKED else split].labels.images, metrics["classes"], scores)
         files[out / f"{split}.csv"] = predictions_text(predictions).encode()
     return files
 

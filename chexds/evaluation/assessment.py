@@ -105,6 +105,7 @@ def _assess(
         "findings": len(findings),
         "means_over": findings,
         "positives": dict(zip(found, labels.positives().tolist(), strict=True)),
+        "labelled": dict(zip(found, (labels.targets != IGNORED).sum(axis=0).tolist(), strict=True)),
         "few_cases": few_cases(labels, bootstrap),
     }
     for metric in next(iter(found.values())):

@@ -40,9 +40,16 @@ def paired_comparison(labels: Labels, scores: dict[str, np.ndarray], resamples: 
         "mean_auroc": [estimate(mean_over([aurocs[name] for name in findings])) for aurocs in (first, second)],
         "mean_difference": estimate(mean),
         "mean_difference_ci": interval(mean),
+        "mean_difference_p": _p_value(mean),
         "significant": bool(set(findings) - set(few)) and _excludes_zero(interval(mean)),
     }
     return {**result, "verdict": _verdict(result, judged=bool(set(findings) - set(few)))}
+
+
+def _p_value(gaps: np.ndarray) -> float | None:
+    """Two-sided: the level at which the bootstrap's interval would just reach 0."""
+    beyond = min((gaps[1:] <= 0).sum(), (gaps[1:] >= 0).sum())
+    return min(1.0, float(2 * (beyond + 1) / len(gaps))) if np.isfinite(gaps[0]) else None
 
 
 def _excludes_zero(bounds: list[float] | None) -> bool:

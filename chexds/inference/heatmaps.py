@@ -1,6 +1,5 @@
-"""Grad-CAM: where in an image a network found the evidence for a class."""
+"""Where in an image a network found the evidence for a class: by its localising head, or else by Grad-CAM."""
 
-import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -11,6 +10,7 @@ from torch.nn.functional import interpolate
 
 from chexds.errors import ChexdsError
 from chexds.models.classifier import Classifier
+from chexds.models.pyramid import as_maps
 
 BEFORE_ATTENTION = (".norm1", ".layernorm_before", ".layer_norm1", ".ln_1")
 
@@ -19,8 +19,19 @@ def scaled_to_one(maps: Tensor) -> Tensor:
     return maps / maps.amax(dim=(1, 2), keepdim=True).clamp(min=1e-30)
 
 
-def grad_cam(network: Classifier, image: Tensor, classes: Sequence[int]) -> Tensor:
+def heatmaps_of(network: Classifier, image: Tensor, classes: Sequence[int]) -> Tensor:
     """One image (1, 1, size, size) gives (classes, size, size), from 0 to 1."""
+    if network.localises:
+        with torch.no_grad():
+            maps = network.localise(image)[1][0, list(classes), None]
+    else:
+        maps = _grad_cam(network, image, classes)
+    # A map's level is arbitrary, as features also do the work of the bias. Cut at 0, it is often all hot or all cold.
+    maps = maps - maps.mean(dim=(2, 3), keepdim=True)
+    return scaled_to_one(interpolate(maps, image.shape[-2:], mode="bicubic")[:, 0].relu())
+
+
+def _grad_cam(network: Classifier, image: Tensor, classes: Sequence[int]) -> Tensor:
     with torch.no_grad():
         features = network.feature_map(image)
     if not isinstance(features, Tensor):
@@ -33,11 +44,10 @@ def grad_cam(network: Classifier, image: Tensor, classes: Sequence[int]) -> Tens
         else:
             logits = network.head(network.pool(features.requires_grad_()))
         slopes = torch.cat([torch.autograd.grad(logits[0, n], features, retain_graph=True)[0] for n in classes])
-    activations, slopes = (_as_maps(network, values.detach().float()) for values in (features, slopes))
-    maps = (slopes.mean(dim=(2, 3), keepdim=True) * activations).sum(dim=1, keepdim=True)
-    # A map's level is arbitrary, as features also do the work of the bias. Cut at 0, it is often all hot or all cold.
-    maps = maps - maps.mean(dim=(2, 3), keepdim=True)
-    return scaled_to_one(interpolate(maps, image.shape[-2:], mode="bicubic")[:, 0].relu())
+    activations, slopes = (
+        as_maps(values.detach().float(), network.gives_channels_last) for values in (features, slopes)
+    )
+    return (slopes.mean(dim=(2, 3), keepdim=True) * activations).sum(dim=1, keepdim=True)
 
 
 def _last_spatial_layer(network: Classifier, image: Tensor, or_maps: bool) -> nn.Module | None:
@@ -68,11 +78,3 @@ def _through(layer: nn.Module, network: Classifier, image: Tensor) -> tuple[Tens
     with layer.register_forward_hook(watch):
         logits = network.head(network.pooled(image))
     return seen[-1], logits
-
-
-def _as_maps(network: Classifier, values: Tensor) -> Tensor:
-    """Maps in either order, or tokens after any class tokens, as (batch, channels, side, side)."""
-    if values.ndim == 3:
-        side = math.isqrt(values.shape[1])
-        return values[:, -side * side :].unflatten(1, (side, side)).permute(0, 3, 1, 2)
-    return values.permute(0, 3, 1, 2) if getattr(network.backbone, "output_fmt", None) == "NHWC" else values

@@ -19,7 +19,7 @@ from chexds.ensembling.weights import weighted_mean
 from chexds.errors import ChexdsError, refuse
 from chexds.evaluation.calibration import sigmoid
 from chexds.inference.bundle import STACKING, ModelBundle
-from chexds.inference.heatmaps import grad_cam, scaled_to_one
+from chexds.inference.heatmaps import heatmaps_of, scaled_to_one
 from chexds.inference.inputs import Inputs
 from chexds.models.classifier import Classifier, Features, trained
 from chexds.models.weights import load_tensors
@@ -115,7 +115,7 @@ class Model:
         return dict(zip(networks, map(np.stack, zip(*rows, strict=True)), strict=True))
 
     def heatmaps(self, paths: Paths, findings: str | Sequence[str] | None = None) -> np.ndarray:
-        """The ensemble's Grad-CAM maps from 0 to 1, as (images, findings, size, size). By default, of all classes.
+        """The ensemble's heat maps from 0 to 1, as (images, findings, size, size). By default, of all classes.
 
         They lie over the square image that `pixels` gives, and are in the order of `embed`.
         """
@@ -126,7 +126,7 @@ class Model:
     def member_heatmaps(self, pixels: np.ndarray, columns: Sequence[int]) -> dict[str, np.ndarray]:
         """One image (size, size) gives (columns, size, size), for the ensemble and then each network."""
         image = torch.tensor(pixels)[None, None].to(self.device)
-        maps = {name: grad_cam(network, image, columns) for name, network in self.networks.items()}
+        maps = {name: heatmaps_of(network, image, columns) for name, network in self.networks.items()}
         # Trees have no gradient, so their weight goes to the network whose features they see.
         sources = {name: settings.source for name, (settings, _) in self.trees.items()}
         weighted = [

@@ -1,9 +1,10 @@
 """A backbone with a head, from grey pixels to logits."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from chexds.models.backbones.adapter import IMAGENET, Adapter
 from chexds.models.convolutions import rewrite_convolutions
 from chexds.models.dense import share_norms
 from chexds.models.heads import concat_pool, create_head
+from chexds.models.pyramid import FINEST_STRIDE, as_maps, peak
 from chexds.models.stem import find_stem, two_channels
 from chexds.runs.member_folder import REVISION
 
@@ -50,7 +52,8 @@ class Classifier(nn.Module):
         Images are enlarged to a multiple of `patch`, which is by default that of the backbone's stem.
         """
         super().__init__()
-        self.size, self.dtype, self.concat_pooling = member.size, torch.float32, member.head == "mlp"
+        self.size, self.dtype, self.concat_pooling = member.size, torch.float32, member.head != "linear"
+        self.localises, self._peak = member.head == "pyramid", partial(peak, sharpness=member.sharpness)
         self.backbone = create_backbone(_in_whole_patches(member, patch or 1), pretrained, architecture)
         self.patch = patch or (
             _patch_of(self.backbone) if revision > 1 and not user_code.is_reference(member.backbone) else 1
@@ -80,7 +83,9 @@ class Classifier(nn.Module):
             self._fold_channels()
         self._can_be_grey = self.grey
         self.register_load_state_dict_post_hook(_rescale_stem)
-        self.head = create_head(member.head, width, classes)
+        self._levels: list[str] = []
+        """The backbone's layers whose maps a localising head takes, besides the last."""
+        self.head = create_head(member.head, self._find_levels() if self.localises else width, classes)
         self.dtype = dtype
         self.unfreeze(backbone=True)
         if member.checkpointing:
@@ -120,8 +125,59 @@ class Classifier(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """images (batch, 1, side, side), from 0 to 255, give float32 logits (batch, classes)."""
-        logits = self.head(self.pooled(images))
-        return (logits + self.head(self.pooled(images.flip(-1)))) / 2 if self.flip_average else logits
+        logits = self._logits(images)
+        return (logits + self._logits(images.flip(-1))) / 2 if self.flip_average else logits
+
+    def _logits(self, images: Tensor) -> Tensor:
+        return self._peak(self._class_maps(images)) if self.localises else self.head(self.pooled(images))
+
+    def localise(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """With a localising head, `forward`'s logits and their maps (batch, classes, side, side), from one pass."""
+        views = [self._class_maps(images), *([self._class_maps(images.flip(-1)).flip(-1)] if self.flip_average else [])]
+        return torch.stack(list(map(self._peak, views))).mean(dim=0), torch.stack(views).mean(dim=0)
+
+    def _class_maps(self, images: Tensor) -> Tensor:
+        levels = list(self._maps_of(images, self._levels).values())
+        with self._autocast(images):
+            decoded = self.head[0](levels)
+        return self.head[1](decoded.float()).permute(0, 3, 1, 2)
+
+    def _maps_of(self, images: Tensor, layers: Sequence[str]) -> dict[str, Tensor]:
+        """Those layers' outputs, and under "" the backbone's last."""
+        found: dict[str, Tensor] = {}
+
+        def keep(name: str, layer: nn.Module, inputs: object, output: Tensor) -> None:
+            found[name] = output
+
+        with ExitStack() as hooks:
+            for name in layers:
+                hooks.enter_context(self.backbone.get_submodule(name).register_forward_hook(partial(keep, name)))
+            found[""] = self.feature_map(images)
+        if not isinstance(found[""], Tensor) or found[""].ndim < 3:
+            raise ChexdsError(f"{self._backbone_name} gives no maps or tokens, which the pyramid head needs.")
+        return {
+            name: as_maps(maps, self.gives_channels_last) for name, maps in found.items() if isinstance(maps, Tensor)
+        }
+
+    @torch.no_grad()
+    def _find_levels(self) -> list[int]:
+        """The last layer of each scale that timm lists, down to `FINEST_STRIDE`. Return the widths of their maps."""
+        listed = [level["module"] for level in getattr(self.backbone, "feature_info", [])] if self.is_timm else []
+        listed = [name for name in listed if name in dict(self.backbone.named_modules())]
+        maps = self.eval()._maps_of(torch.zeros(1, 1, self.size, self.size), listed)
+        self.train()
+        by_side = {level.shape[-1]: name for name, level in maps.items()}
+        finest = max(-(-self.size // FINEST_STRIDE), maps[""].shape[-1])
+        names = [by_side[side] for side in sorted(by_side, reverse=True) if maps[""].shape[-1] <= side <= finest]
+        self._levels = names[:-1]
+        return [maps[name].shape[1] for name in names]
+
+    @property
+    def gives_channels_last(self) -> bool:
+        return getattr(self.backbone, "output_fmt", None) == "NHWC"
+
+    def _autocast(self, images: Tensor) -> torch.autocast:
+        return torch.autocast("cuda" if images.is_cuda else "cpu", self.dtype, enabled=self.dtype != torch.float32)
 
     def pooled(self, images: Tensor) -> Tensor:
         """What the head sees, as float32 (batch, features)."""
@@ -137,7 +193,7 @@ class Classifier(nn.Module):
         images = two_channels(images) if self.grey else (images - self.mean) / self.std
         images = images.contiguous(memory_format=torch.channels_last)
         # bf16 has 8 bits of precision, and tied scores lower AUROC: pooling and the head stay in float32.
-        with torch.autocast("cuda" if images.is_cuda else "cpu", self.dtype, enabled=self.dtype != torch.float32):
+        with self._autocast(images):
             features = self.backbone.forward_features(images)
         if self._rewritten and _is_channels_last(features) and features.requires_grad:
             # Pooling gives its gradient another memory layout, which slows every batch norm of the last stage.
@@ -146,7 +202,7 @@ class Classifier(nn.Module):
 
     def pool(self, features: Tensor) -> Tensor:
         if self.concat_pooling:
-            return concat_pool(features, getattr(self.backbone, "output_fmt", None) == "NHWC")
+            return concat_pool(features, self.gives_channels_last)
         return self.backbone.forward_head(features)
 
     def unfreeze(self, backbone: bool) -> None:
@@ -189,7 +245,7 @@ class Classifier(nn.Module):
             if pooled.requires_grad:  # A user's network may be frozen whole.
                 pooled.sum().backward()
         except (RuntimeError, AssertionError, ValueError, AttributeError, TypeError) as error:
-            with_head = " with the mlp head" if self.concat_pooling else ""
+            with_head = f" with the {member.head} head" if self.concat_pooling else ""
             raise ChexdsError(
                 f"{self._backbone_name} cannot take {side} px images{with_head}: {first_line(error)}."
             ) from error
@@ -202,7 +258,8 @@ class Classifier(nn.Module):
 def trained(member: Member, weights: dict[str, Tensor], about: dict[str, Any], dtype: torch.dtype) -> Classifier:
     """The model as it made its predictions, from the contents of its weights file."""
     with nullcontext() if user_code.is_reference(member.backbone) else _Undrawn():
-        known: dict[str, Any] = {"width": weights["head.0.weight"].shape[-1], "architecture": about.get("architecture")}
+        width = 1 if member.head == "pyramid" else weights["head.0.weight"].shape[-1]  # That head finds its own.
+        known: dict[str, Any] = {"width": width, "architecture": about.get("architecture")}
         model = Classifier(
             member, len(about["classes"]), pretrained=False, dtype=dtype, patch=about.get("patch", 1), **known
         )
@@ -264,7 +321,7 @@ class Features(nn.Module):
     def __init__(self, model: Classifier, kind: str) -> None:
         super().__init__()
         self.model = model
-        self.layers = model.head[:-1] if kind == "head" else nn.Identity()
+        self.layers = model.head[:-1] if kind == "head" and not model.localises else nn.Identity()
 
     def forward(self, images: Tensor) -> Tensor:
         return self.layers(self.model.pooled(images))

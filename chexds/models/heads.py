@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from chexds.models.pyramid import WIDTH, Decoder
+
 HIDDEN = 512
 LINEAR_START = 1e-3
 """Scales the linear head's first weights. Rare findings give too few gradients to undo a random start of full size."""
@@ -16,9 +18,14 @@ def concat_pool(features: Tensor, channels_last: bool) -> Tensor:
     return torch.cat([places.mean(dim=1), places.amax(dim=1)], dim=1)
 
 
-def create_head(kind: str, width: int, classes: int) -> nn.Sequential:
+def create_head(kind: str, width: int | list[int], classes: int) -> nn.Sequential:
     """Each is a function under the name that `train.head` lists. Its last layer is the linear one to the classes."""
     return globals()[kind](width, classes)
+
+
+def pyramid(widths: list[int], classes: int) -> nn.Sequential:
+    """Unlike the others, it takes maps of several scales, and gives the logits of each place."""
+    return nn.Sequential(Decoder(widths), *linear(WIDTH, classes))
 
 
 def linear(width: int, classes: int) -> nn.Sequential:

@@ -14,17 +14,26 @@ from chexds.data.class_map import join_classes
 from chexds.data.formats.nih import NIH_PATIENTS
 from chexds.data.labels import IGNORED, is_finding
 from chexds.data.patients import NO_PATIENT_IDS
-from chexds.data.public_sets import contamination_notes
 from chexds.errors import ChexdsError
 from chexds.evaluation.bootstrap import calibration_bins
 from chexds.evaluation.metrics import common_findings, corners, mean_auroc, roc_curve
 from chexds.evaluation.subgroups import subgroups
 from chexds.redaction import without_paths
-from chexds.reporting.audit import identical_pictures
+from chexds.reporting.audit import count_splits, identical_pictures
 from chexds.reporting.charts import WIDE, Chart, Series, forest
 from chexds.reporting.figures import COLOURS
+from chexds.reporting.plain_summary import plain_summary
 from chexds.reporting.published import MEAN, comparable_rows
-from chexds.reporting.score_tables import FEW_NOTE, WITHIN_NOTE, class_sheet, decision_sheet, group_sheet, source_sheets
+from chexds.reporting.score_tables import (
+    FEW_NOTE,
+    WITHIN_NOTE,
+    class_sheet,
+    decision_sheet,
+    group_sheet,
+    per_thousand_sheet,
+    shortcut_sheets,
+    source_sheets,
+)
 from chexds.reporting.sheets import Sheet, shown
 from chexds.runs.results import METHOD_TITLES, RunResults
 from chexds.runs.run_data import read_config
@@ -35,21 +44,24 @@ SUBGROUPS = ("sex", "age", "view", "site")
 MOST_PANELS = 30
 
 
-def write_page(results: RunResults, counts: dict[str, Any]) -> None:
-    """`counts` is of each split, as the audit has them."""
+def write_page(results: RunResults) -> None:
     run, metrics, by = results.run, results.metrics, list[str]()
+    counts = count_splits(results.data.labels, results.data.splits)
     for name in SUBGROUPS:
         with suppress(ChexdsError):  # It has too many values.
             by += [name] if name in results.labels("test").metadata and subgroups(results.labels("test"), name) else []
     test, comparisons, config = results.assess(by, shared=True), results.usual_comparisons(), read_config(run)
-    write_json(run.path / "evaluation.json", {"format_version": FORMAT_VERSION, **test, "comparisons": comparisons})
+    write_json(results.home.evaluation, {"format_version": FORMAT_VERSION, **test, "comparisons": comparisons})
     ranked = sorted(test["auroc"], key=lambda name: -(test["auroc"][name] or 0))
     rows = [(name + " *" * (name in test["few_cases"]), test["auroc"][name], test["auroc_ci"][name]) for name in ranked]
     rows.append((f"mean of {test['findings']} findings", test["mean_auroc"], test["mean_auroc_ci"]))
     content = {
         "name": config.name,
         "colours": COLOURS,
-        "contamination": contamination_notes(metrics),
+        "summary": plain_summary(results, test, counts),
+        "repeats": len(results.runs),
+        "shortcuts": shortcut_sheets(test),
+        "per_thousand": per_thousand_sheet(test),
         "test": test,
         "metrics": metrics,
         "method": METHOD_TITLES[metrics["method"]],
@@ -66,17 +78,17 @@ def write_page(results: RunResults, counts: dict[str, Any]) -> None:
         "published": _published(results, counts),
         "record": run.record(),
         "config": yaml_text(without_paths(config_values(config)), default_flow_style=None),
-        "commands": _commands(config, metrics, run.record()),
+        "commands": _commands(config, metrics, run.record(), len(results.runs)),
         **_class_charts(results, test),
         **_training(results),
         **_audit(results, counts),
     }
     pages = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
     template = pages.from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
-    write_text(run.path / "report.html", template.render(shown=shown, **content))
+    write_text(results.home.report, template.render(shown=shown, **content))
 
 
-def _commands(config: Config, metrics: dict[str, Any], record: dict[str, Any]) -> str:
+def _commands(config: Config, metrics: dict[str, Any], record: dict[str, Any], repeats: int) -> str:
     """Those that give this very ensemble, though it may have been fitted anew."""
     pooling = record.get("pooling", {})
     patients = pooling.get("patients") or ("other" if record.get("other_patients") else None)
@@ -85,6 +97,8 @@ def _commands(config: Config, metrics: dict[str, Any], record: dict[str, Any]) -
         list(map(list, pooling["classes"].values())), None
     ):
         said += " --class-map FILE"
+    if repeats > config.folds:
+        said += f" --seeds {repeats // config.folds}"
     now = metrics.get("settings") or {"method": metrics["method"], "per_class": "class_weights" in metrics}
     flags = [f"--method={now['method']}"] * (now["method"] != config.ensemble.method)
     flags += [

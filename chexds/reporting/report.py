@@ -22,7 +22,8 @@ from chexds.reporting.summary import write_summary
 from chexds.reporting.table_files import class_title, write_table
 from chexds.runs.results import METHOD_TITLES, RunResults, current_metrics
 from chexds.runs.run_data import RunData, read_config
-from chexds.runs.run_folder import RunFolder, runs_in
+from chexds.runs.run_folder import RunFolder, repeats_lock, runs_in
+from chexds.runs.together import results_in
 
 WHOSE = ["model", "source", "split", "findings", "note"]
 AS_PUBLISHED = "as published, over 14 findings"
@@ -45,6 +46,10 @@ def report_repeats(path: Path, beside: Sequence[Path], show: Callable[[str], Non
         show(f"Wrote {run.path / 'report.html'}, {run.tables} and {run.figures}.")
     if run.path != path:
         show(write_summary(path))
+        if RunFolder(path).read_metrics():  # An earlier release fitted no ensemble of the repeats.
+            with repeats_lock(path):
+                write_page(results_in(path))
+            show(f"Wrote {RunFolder(path).report}, of all repeats together.")
 
 
 def write_report(results: RunResults, beside: Sequence[RunFolder] = ()) -> None:
@@ -72,7 +77,7 @@ def write_report(results: RunResults, beside: Sequence[RunFolder] = ()) -> None:
     counts = count_splits(data.labels, data.splits)
     _write_counts(run, data, counts)
     _write_figures(results, counts)
-    write_page(results, counts)
+    write_page(results)
 
 
 def _averaged(row: dict[str, Any], findings: list[str]) -> dict[str, Any]:

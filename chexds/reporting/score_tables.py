@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from chexds.data.labels import is_finding
 from chexds.data.public_sets import contamination_notes
 from chexds.evaluation.assessment import FEW
+from chexds.evaluation.shortcuts import TOGETHER
 from chexds.reporting.sheets import Sheet, shown
 
 TITLES = {
@@ -70,6 +72,43 @@ def group_sheet(column: str, groups: dict[str, Any]) -> Sheet:
     return Sheet([column, *counts, *means.values()], body, [])
 
 
+def shortcut_sheets(result: dict[str, Any]) -> dict[str, Sheet]:
+    """By title, those that the audit has numbers for."""
+    audit, sheets = result["shortcuts"], dict[str, Sheet]()
+    tables = {
+        "AUROC of the metadata alone, with no image": {
+            "all together" if name == TOGETHER else name: own for name, own in audit["metadata_auroc"].items()
+        },
+        "The model's AUROC under checks for shortcuts": {
+            f"same {name}": own for name, own in audit["within_auroc"].items()
+        }
+        | ({"centre hidden": audit["masked_auroc"]} if audit["masked_auroc"] else {}),
+    }
+    for title, columns in tables.items():
+        body = [
+            [
+                _title(result, name) + " !" * (name in audit["flagged"]),
+                *(shown(own[name]) for own in [result["auroc"], *columns.values()]),
+            ]
+            for name in filter(is_finding, result["auroc"])
+        ]
+        sheets |= {title: Sheet(["", "the model", *columns], body, [])} if columns else {}
+    return sheets
+
+
+def per_thousand_sheet(result: dict[str, Any]) -> Sheet:
+    """What the thresholds would do among 1,000 patients with one image each, at the test set's prevalence."""
+    body = []
+    for name in filter(is_finding, result["auroc"]):
+        sensitivity, specificity = result["sensitivity"][name], result["specificity"][name]
+        if sensitivity is not None and specificity is not None:
+            share = result["positives"][name] / result["labelled"][name]
+            cases, found = round(1000 * share), round(1000 * share * sensitivity)
+            alarms = round(1000 * (1 - share) * (1 - specificity))
+            body.append([_title(result, name), *map(str, [cases, found, cases - found, alarms, 1000 - cases - alarms])])
+    return Sheet(["of 1,000 patients", "have it", "found", "missed", "false alarms", "rightly cleared"], body, [])
+
+
 def counted(result: dict[str, Any]) -> str:
     units = "studies" if result.get("per") == "study" else "images"
     return f"{result['images']:,} {units} of {result['patients']:,} patients"
@@ -100,6 +139,9 @@ def assessment_parts(result: dict[str, Any], title: str) -> list[str | Sheet]:
             f"Thresholds by {result['threshold_rule']} on the validation set, for calibrated probabilities",
             decision_sheet(result),
         ]
+    if "shortcuts" in result:
+        parts += [part for pair in shortcut_sheets(result).items() for part in pair]
+        parts.append("! " * bool(result["shortcuts"]["flagged"]) + result["shortcuts"]["verdict"])
     if sheets := source_sheets(result):
         parts[2:2] = [WITHIN_NOTE, *(part for pair in sheets.items() for part in pair)]
     starred = any(own["few_cases"] for own in [result, *result.get("sources", {}).values()])
@@ -119,6 +161,28 @@ def assessment_parts(result: dict[str, Any], title: str) -> list[str | Sheet]:
     said = ["By --other-patients, none of these patients is taken to have trained the run or its ancestors."]
     notes = [*said * bool(result.get("other_patients")), *result.get("not_checked", []), *result.get("notes", [])]
     return [*parts, *[FEW_NOTE] * starred, *contamination_notes(result), *notes]
+
+
+def localisation_parts(found: dict[str, Any]) -> list[str | Sheet]:
+    columns = {
+        "maps": "the maps",
+        "centre": "the centre",
+        "usual_place": "the usual place",
+        "shuffled": "shuffled maps",
+    }
+
+    def row(name: str, own: dict[str, Any]) -> list[str]:
+        gain = shown(own["gain_over_shuffled"], own["gain_over_shuffled_ci"], "+.0%")
+        return [name, f"{own['boxes']:,}", *(shown(own[key], own[f"{key}_ci"], ".0%") for key in columns), gain]
+
+    title = (
+        "Point accuracy: how often a map's hottest point lies in the finding's box, with 95% intervals from a "
+        f"bootstrap of {found['all']['patients']:,} patients.\nThe usual place is where other patients' boxes overlap "
+        "most. Shuffled maps are other patients' for the same finding."
+    )
+    body = [row(name, own) for name, own in found["findings"].items()]
+    sheet = Sheet(["", "boxes", *columns.values(), "maps - shuffled"], body, [row("all", found["all"])])
+    return [title, sheet, *found["notes"], *contamination_notes(found)]
 
 
 def comparison_parts(result: dict[str, Any]) -> list[str | Sheet]:

@@ -28,7 +28,7 @@ def write_table(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence
         list(cells),
         *zip(*([_shown(name, value) for value in values] for name, values in cells.items()), strict=True),
     ]
-    texts = [csv_text(cells), _markdown(lines, numeric), _latex(lines, numeric)]
+    texts = [csv_text(cells), _markdown(lines, numeric), latex_tabular([lines[:1], lines[1:]], numeric)]
     for suffix, text in zip(TABLE_SUFFIXES, texts, strict=True):
         write_text(path.with_suffix(suffix), text)
 
@@ -50,13 +50,21 @@ def _markdown(lines: list[Sequence[str]], numeric: list[bool]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in [header, rule, *body])
 
 
-def _latex(lines: list[Sequence[str]], numeric: list[bool]) -> str:
-    def escaped(cell: str) -> str:
-        return re.sub(
-            r"[&%$#_{}\\~^<>|]", lambda m: rf"\{LATEX_WORDS[m[0]]}{{}}" if m[0] in LATEX_WORDS else "\\" + m[0], cell
-        )
+def latex_escaped(text: str) -> str:
+    return re.sub(
+        r"[&%$#_{}\\~^<>|]", lambda m: rf"\{LATEX_WORDS[m[0]]}{{}}" if m[0] in LATEX_WORDS else "\\" + m[0], text
+    )
 
-    header, *body = (" & ".join(map(escaped, line)) + r" \\" for line in lines)
+
+def latex_tabular(groups: Sequence[Sequence[Sequence[str]]], numeric: Sequence[bool]) -> str:
+    """Groups of rows, with booktabs' rules between them."""
+
+    def line(cells: Sequence[str]) -> str:
+        # At the start of a row, [ and * would belong to the command that ends the row before.
+        return "{}" * cells[0].startswith(("[", "*")) + " & ".join(map(latex_escaped, cells)) + r" \\"
+
+    body = "\n\\midrule\n".join("\n".join(map(line, rows)) for rows in groups if rows)
     begin = rf"\begin{{tabular}}{{{''.join('r' if right else 'l' for right in numeric)}}}"
-    table = [begin, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
-    return "\n".join([r"% Needs \usepackage{booktabs}.", *table, ""])
+    return "\n".join(
+        [r"% Needs \usepackage{booktabs}.", begin, r"\toprule", body, r"\bottomrule", r"\end{tabular}", ""]
+    )

@@ -83,14 +83,21 @@ class MemberFolder:
 
     def files(self) -> list[Path]:
         """All that training it may write."""
-        results = [self.weights, self.predictions("val"), self.predictions("test"), self._history, *self.range_tests()]
+        results = [
+            self.weights,
+            self.predictions("val"),
+            self.predictions("test"),
+            self.predictions("test-masked"),
+            self._history,
+            *self.range_tests(),
+        ]
         return [self.checkpoint, self.earlier_checkpoint, *results, self._record]
 
     def adopt(self) -> None:
         """Take over the files of a release that kept no record of them."""
         if not STATE.owns(self._record) and self.record():
             STATE.adopt(self.checkpoints())
-            RESULT.adopt(self.files()[:-1])
+            RESULT.adopt(set(self.files()[:-1]) - {self.predictions("test-masked")})
             STATE.adopt([self._record])
 
     def history(self) -> list[dict[str, float]]:

@@ -75,7 +75,9 @@ class Repeats(list[Repeat]):
     def _own_files(self) -> list[Path]:
         return [
             *summary_files(self.path),
-            *RunFolder(self.path).ensemble_files(),
+            *(home := RunFolder(self.path)).ensemble_files(),
+            home.report,
+            home.evaluation,
             *[self.path / STORE] * self.config.track,
         ]
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from chexds.data.alignment import align_predictions
-from chexds.data.labels import Labels
+from chexds.data.labels import MASKED, Labels
 from chexds.data.predictions import Predictions
 from chexds.data.public_sets import sets_among
 from chexds.data.studies import per_study
@@ -18,6 +18,7 @@ from chexds.errors import ChexdsError
 from chexds.evaluation.assessment import assess
 from chexds.evaluation.calibration import Calibration, fit_calibration
 from chexds.evaluation.comparison import paired_comparison
+from chexds.evaluation.shortcuts import audit_shortcuts
 from chexds.runs.run_data import RunData, read_data
 from chexds.runs.run_folder import FORMAT_VERSION, RunFolder
 from chexds.storage import json_text, read_json
@@ -116,7 +117,10 @@ class RunResults:
         per: str | None = None,
     ) -> dict[str, Any]:
         """The calibrated ensemble on the test set. What is `shared` has no group of a few patients."""
-        scores = self.assess_on(self.labels("test"), self.scores(), by, sensitivity, resamples, shared, per)
+        masked = self._file(path, "test") if (path := self.home.ensemble / f"{MASKED}.csv").exists() else None
+        known = self.data.labels.take(np.flatnonzero(np.isin(self.data.splits, ["train", "val"])).tolist())
+        audit = {"masked": masked, "training": known}
+        scores = self.assess_on(self.labels("test"), self.scores(), by, sensitivity, resamples, shared, per, **audit)
         return scores | {"split": self.metrics["split"]}
 
     def assess_on(
@@ -128,6 +132,7 @@ class RunResults:
         resamples: int,
         shared: bool = False,
         per: str | None = None,
+        **audit: Any,
     ) -> dict[str, Any]:
         """`raw` is the ensemble's scores (images, its classes), of which `labels` may have only some."""
         calibration, classes = self.calibration(sensitivity), self.metrics["classes"]
@@ -135,7 +140,10 @@ class RunResults:
         thresholds = dict(zip(classes, calibration.thresholds, strict=True))
         raw_thresholds = dict(zip(classes, calibration.raw_thresholds(), strict=True))
         units = per_study(labels, scores) if per == "study" else (labels, scores)
-        return assess(*units, thresholds, by, resamples, shared) | {
+        found = assess(*units, thresholds, by, resamples, shared)
+        if per != "study":
+            found["shortcuts"] = audit_shortcuts(labels, scores, found, **audit)
+        return found | {
             "per": per or "image",
             "raw_threshold": {name: raw_thresholds[name] for name in labels.classes},
             "threshold_rule": calibration.rule(),
@@ -147,7 +155,7 @@ class RunResults:
         ensemble, rivals = {f"the {METHOD_TITLES[self.metrics['method']]} ensemble": self.scores()}, {}
         if len(self.metrics["members"]) > 1:
             rivals[f"its best member ({self.best_member()})"] = self.member_scores(self.best_member())
-        if self.metrics["method"] != "mean" and len(self.metrics["weights"]) > 1:
+        if self.metrics["method"] != "mean" and not np.allclose(self.scores(), self.mean_scores(), rtol=0, atol=1e-9):
             rivals["the plain mean"] = self.mean_scores()
         labels = self.labels("test")
         marks = contamination(self.run, [*self.metrics["weights"], self.best_member()], labels.images)

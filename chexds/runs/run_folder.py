@@ -15,7 +15,7 @@ REPEATS, SUMMARY, STORE = "repeats.json", "summary.json", "mlflow.db"
 STUDY, TRIALS = "study.json", "trials"
 TABLES = ("auroc", "networks", "classical", "ensembles", "data")
 TABLE_SUFFIXES = (".csv", ".md", ".tex")
-ENSEMBLE_FILES = ("weights.json", "stacking.ubj", "val.csv", "test.csv", "calibration.json")
+ENSEMBLE_FILES = ("weights.json", "stacking.ubj", "val.csv", "test.csv", "test-masked.csv", "calibration.json")
 
 
 class RunFolder:
@@ -102,7 +102,7 @@ class RunFolder:
                 files |= {
                     path for path in self.report_files() if "roc_member_" not in path.name or path.stem in members
                 }
-                files |= set(self.ensemble_files())
+                files |= set(self.ensemble_files()) - {self.ensemble / "test-masked.csv"}
             if max(versions) == 1:
                 files -= {self.report, self.evaluation, self.ensemble / "calibration.json"}
             RESULT.adopt(files)

@@ -18,6 +18,10 @@ RESIDENT_SHARE = 0.2
 """Images stay on a GPU if they take no more than this share of its free memory."""
 
 
+MASK_DIAMETER, MASK_GREY = 0.85, 128
+"""A disc of this share of the side covers the lungs, and leaves the corners, where markers are."""
+
+
 class Pixels(Protocol):
     size: int
 
@@ -69,6 +73,14 @@ class Images:
         """Copy to the device without waiting for it, which takes pinned memory."""
         tensor = torch.from_numpy(array)
         return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
+
+
+class MaskedImages(Images):
+    """With the centre of each hidden. What a model still sees in them is no sign in the lungs."""
+
+    def take(self, positions: np.ndarray) -> Tensor:
+        across = (torch.arange(side := self.pixels.size, device=self.device) + 0.5) * 2 / side - 1
+        return super().take(positions).masked_fill(across[:, None].hypot(across) < MASK_DIAMETER, MASK_GREY)
 
 
 class MicroBatch(NamedTuple):

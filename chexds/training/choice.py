@@ -38,6 +38,8 @@ def choose_path(
     paths = candidates(setting, device)
     if setting == "auto" and seconds < COMPILING_REPAID[device] * len(subject.variants):
         paths = [path for path in paths if not path.compiled]
+    if subject.model.localises:  # Its hooks would stand inside the compiled blocks.
+        paths = [path for path in paths if not path.compiled]
     has_user_code = any(map(user_code.is_reference, (subject.member.loss, subject.member.backbone)))
     if setting == "auto" and has_user_code:  # A graph skips Python code, and no trial shows all that this may change.
         paths = [path for path in paths if not path.graphed]

@@ -67,8 +67,8 @@ def range_test_steps(member: Member) -> int:
 
 
 def scored_at_end(member: Member, images: Mapping[str, int]) -> int:
-    """Forward passes of single images, with the final weights."""
-    return (images["val"] + images["test"]) * (1 + member.flip_average)
+    """Forward passes of single images, with the final weights. The test set has one more, with its centres hidden."""
+    return (images["val"] + images["test"]) * (1 + member.flip_average) + images["test"]
 
 
 def probed(member: Member, images: Mapping[str, int]) -> int:

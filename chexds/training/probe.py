@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from chexds.config import Member
-from chexds.data.labels import Labels
+from chexds.data.labels import MASKED, SPLITS, Labels
 from chexds.data.splits import make_folds
 from chexds.errors import ChexdsError
 from chexds.evaluation.metrics import summarise
@@ -56,11 +56,16 @@ def train_probe(
     REWRITTEN.apply(model)
     if member.mode == "probe":
         # Folds share their features, since they are taken in the order of the shards, whatever the split.
-        rows = np.sort(np.concatenate([subset.rows for subset in images.values()]))
+        rows = np.sort(np.concatenate([images[split].rows for split in SPLITS]))
         every = Images(training.pixels, rows, data.labels.targets[rows], context.device)
         cache = context.on_main(lambda: _cache_file(member, model, rows, folder))
         found = frozen_features(model, every, member.flip_average, batch_plan, context, cache)
         features = {split: found[rows.searchsorted(subset.rows)] for split, subset in images.items() if len(subset)}
+        if MASKED in features:
+            masked = context.on_main(lambda: _cache_file(member, model, images[MASKED].rows, folder))
+            features[MASKED] = frozen_features(
+                model, images[MASKED], False, batch_plan, context, masked.with_stem(f"{masked.stem}-masked")
+            )
     else:
         adapt_batch_norm(model, training, member, batch_plan, context)
         features = {"train": frozen_features(model, training, False, batch_plan, context)}

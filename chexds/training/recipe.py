@@ -13,7 +13,7 @@ import torch
 from chexds import user_code
 from chexds.config import Classical, Member
 from chexds.data.alignment import align_predictions
-from chexds.data.labels import SPLITS, prevalence
+from chexds.data.labels import MASKED, SPLITS, prevalence
 from chexds.data.predictions import Predictions, write_predictions
 from chexds.data.public_sets import contamination_notes, sets_among
 from chexds.data.shards import Shards
@@ -29,7 +29,7 @@ from chexds.runs.opening import versions
 from chexds.runs.run_data import RunData
 from chexds.runs.weights_metadata import stored_checksum, stored_description
 from chexds.training import hardware
-from chexds.training.batches import BatchPlan, Images, epoch_steps
+from chexds.training.batches import BatchPlan, Images, MaskedImages, epoch_steps
 from chexds.training.checkpoints import newest_checkpoint
 from chexds.training.choice import choose_path
 from chexds.training.costs import step_costs, training_seconds
@@ -75,6 +75,7 @@ def train_member(
         if context.on_main(claim):
             hardware.tune(context.device)
             images = {split: _images(shards, data, data.rows(split), context.device) for split in SPLITS}
+            images[MASKED] = MaskedImages(shards, images["test"].rows, images["test"].targets, context.device)
             if isinstance(member, Classical):
                 scores = train_classical(member, images, folder, context, listener, tree_threads)
             else:
@@ -135,7 +136,10 @@ def _train_network(
         speed = measure_speed(model, loss, path.graphed, images["train"], member, batch_plan, context)
         costs = partial(step_costs, work=work, device=device, batch=batch_plan.batch, width=width)
         size = partial(size_schedule, member, 60 * member.minutes - (time.monotonic() - began), speed, costs, counts)
-        member = replace(member, **(earlier["schedule"] if resume else context.on_main(lambda: _noted(size(), folder))))
+        member = replace(
+            member,
+            **(earlier["schedule"] if resume else context.on_main(lambda: _noted(size(), counts["train"], folder))),
+        )
         pace = Pace(member, speed, costs, counts, began)
 
     trainer = Trainer(model, loss, member, classes, images, batch_plan, context, folder, listener, path.graphed, pace)
@@ -144,8 +148,8 @@ def _train_network(
     return {split: sigmoid(values) for split, values in logits.items()}
 
 
-def _noted(schedule: dict[str, Any], folder: MemberFolder) -> dict[str, Any]:
-    folder.note(schedule=schedule)
+def _noted(schedule: dict[str, Any], images: int, folder: MemberFolder) -> dict[str, Any]:
+    folder.note(schedule=schedule, training_images=images)
     print(f"  its time allows {sum(schedule.values())} epoch(s), which are shortened as needed", flush=True)
     return schedule
 
@@ -239,7 +243,8 @@ def _taught(path: Path, data: RunData) -> np.ndarray:
 def _report(scores: dict[str, np.ndarray], data: RunData, folder: MemberFolder) -> None:
     summaries = {}
     for split, values in scores.items():
-        labels = data.labels.take(data.rows(split).tolist())
+        labels = data.labels.take(data.rows("test" if split == MASKED else split).tolist())
         write_predictions(folder.predictions(split), Predictions(labels.images, labels.classes, values))
-        summaries[split] = summarise(labels.classes, labels.targets, values, labels.sources())
+        if split != MASKED:
+            summaries[split] = summarise(labels.classes, labels.targets, values, labels.sources())
     folder.note(scores=summaries, versions=versions(), checksum=stored_checksum(folder.weights))

@@ -12,6 +12,7 @@ import torch
 from tqdm import tqdm
 
 from chexds.config import Member
+from chexds.data.labels import MASKED
 from chexds.errors import ChexdsError
 from chexds.evaluation.calibration import sigmoid
 from chexds.evaluation.metrics import summarise
@@ -95,6 +96,8 @@ class Trainer:
             logits = {"val": self.logits("val", self.model) if known is None else known}
             if len(self.images["test"]):  # A trial of `chexds tune` has none.
                 logits["test"] = self.logits("test", self.model)
+                self.model.flip_average = False
+                logits[MASKED] = self.logits(MASKED, self.model)
             self.context.on_main(self.writer.wait)
         return logits
 

@@ -1,0 +1,1 @@
+"""`chexds review`: a local page of a run's errors, with their images."""

@@ -1,0 +1,131 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from support import BACKBONES, error_of, printed, write_rows
+
+import chexds
+from chexds.config import Member
+from chexds.data.images import fit_square, square_in
+from chexds.evaluation.localisation import Pointing, hottest_point, point_accuracy
+from chexds.inference.overlays import overlay
+from chexds.models.classifier import Classifier
+from chexds.models.pyramid import peak
+
+
+@pytest.mark.parametrize(
+    ("backbone", "side"),
+    [("test_resnet", 16), ("test_convnext", 16), ("test_vit", 4)]
+    + [pytest.param(BACKBONES[name][1], 16, marks=pytest.mark.slow) for name in ("densenet121", "swin_b")],
+)
+def test_the_scores_are_made_of_the_maps_and_every_parameter_trains(backbone, side):
+    model = Classifier(Member(backbone=backbone, head="pyramid", size=64), 3, pretrained=False)
+    images = 255 * torch.rand(2, 1, 64, 64)
+    model.rewrite()
+    model(images).sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters() if parameter.requires_grad)
+    logits, maps = model.eval().localise(images)
+    assert maps.shape == (2, 3, side, side)
+    torch.testing.assert_close((logits, peak(maps, 5)), (model(images), logits))
+    model.flip_average = True
+    torch.testing.assert_close(model.localise(images)[0], model(images))
+    torch.testing.assert_close(model.localise(images.flip(-1))[1].flip(-1), model.localise(images)[1])
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    st.integers(100, 300),
+    st.integers(100, 300),
+    st.sampled_from(["stretch", "pad", "crop"]),
+    st.floats(-0.9, 0.9),
+    st.floats(-0.9, 0.9),
+)
+def test_a_map_goes_back_to_its_place_under_every_resize_rule(width, height, resize, across, down):
+    x, y = (int(side / 2 + shift * min(width, height) / 2) for side, shift in [(width, across), (height, down)])
+    image = Image.new("L", (width, height))
+    image.paste(255, (x - 2, y - 2, x + 3, y + 3))
+    heat, square = np.asarray(fit_square(image, 96, resize), np.float32) / 255, square_in(image, resize)
+    assert np.array(hottest_point(heat, square)) * image.size == pytest.approx([x, y], abs=4)
+    red = np.asarray(overlay(Image.new("L", image.size), heat, square))[..., 0]
+    assert np.unravel_index(red.argmax(), red.shape) == pytest.approx((y, x), abs=4)
+
+
+def test_padding_is_never_the_hottest_point():
+    heat = np.zeros((8, 8))
+    heat[0, 0], heat[4, 6] = 1, 0.5
+    assert hottest_point(heat, (0, -0.5, 1, 1.5)) == (6.5 / 8, 0.625)
+
+
+def test_the_baselines_as_worked_by_hand():
+    left, right = np.array([[0, 0, 0.4, 1]]), np.array([[0.45, 0, 1, 1]])
+    pointings = [
+        Pointing("A", patient, box, (x, 0.5))
+        for patient, box, x in [("1", left, 0.2), ("2", left, 0.2), ("3", left, 0.9), ("4", right, 0.9)]
+    ]
+    found = point_accuracy([*pointings, Pointing("B", "1", left, (0.2, 0.5))], 200)
+    assert [found["findings"]["A"][key] for key in ("maps", "centre", "usual_place", "shuffled")] == pytest.approx(
+        [3 / 4, 1 / 4, 3 / 4, 5 / 12]
+    )
+    assert found["findings"]["B"]["shuffled"] is None and found["all"]["maps"] == pytest.approx(4 / 5)
+    assert found["all"]["gain_over_shuffled"] == pytest.approx(1 / 3)
+
+
+def spots(folder, count, first, rng):
+    """Wide images, half of them with a bright spot. Boxes are measured in twice their pixels."""
+    (folder / "images").mkdir(parents=True)
+    labels, boxes = [], []
+    for number in range(first, first + count):
+        pixels, x, y = rng.integers(0, 120, (48, 64), np.uint8), rng.integers(4, 52), rng.integers(4, 36)
+        pixels[y : y + 8, x : x + 8] += np.uint8(130 * (number % 2))
+        Image.fromarray(pixels).save(folder / "images" / f"{number}.png")
+        labels.append({"image": f"{number}.png", "patient": f"P{number}", "Spot": number % 2})
+        box = {"x": 2 * x - 4, "y": 2 * y - 4, "width": 24, "height": 24}
+        boxes += [{"image": f"{number}.png", "finding": "spot", **box}] * (number % 2)
+    return folder / "images", write_rows(folder / "labels.csv", labels), write_rows(folder / "boxes.csv", boxes)
+
+
+@pytest.mark.slow
+def test_a_head_that_trains_on_image_labels_finds_the_spot(config, tmp_path):
+    rng = np.random.default_rng(0)
+    (images, labels, boxes), new = spots(tmp_path / "a", 400, 0, rng), spots(tmp_path / "b", 60, 1000, rng)
+    settings = [
+        "members.vit=null",
+        "train.head=pyramid",
+        "data.size=64",
+        "train.epochs=3",
+        "train.rotate=0",
+        "train.flip_average=true",
+    ]
+    printed(
+        "run",
+        config,
+        "--images",
+        images,
+        "--labels",
+        labels,
+        "--resize=pad",
+        "--out",
+        (run := tmp_path / "run"),
+        *settings,
+    )
+
+    own = chexds.evaluate(run, boxes=boxes, box_size="128x96")
+    assert own.mean_auroc > 0.95 and "not in the test set" in str(own)
+    alone = chexds.evaluate(run, images=new[0], boxes=new[2], box_size=(128, 96))
+    labelled = chexds.evaluate(run, new[1], images=new[0], boxes=new[2], box_size=(128, 96))
+    assert alone.mean_auroc is None and labelled.mean_auroc > 0.95 and alone.images == 30
+    for found in (result.point_accuracy.loc["all"] for result in (own, alone, labelled)):
+        assert found["maps"] > 0.85 and found["shuffled"] < 0.3 and found["gain_over_shuffled_ci"][0] > 0
+    assert chexds.load(run).heatmaps(new[0] / "1001.png").shape == (1, 1, 64, 64)
+
+    assert "--box-size" in error_of("evaluate", run, "--images", new[0], "--boxes", new[2])
+    assert "Give --box-size" in error_of("evaluate", run, "--boxes", boxes)
+    assert "has no boxes" in error_of(
+        "evaluate", run, "--boxes", write_rows(tmp_path / "c.csv", [{"image": "1.png", "finding": "Spot"}])
+    )
+    assert "trained" in error_of("evaluate", run, "--images", images, "--boxes", boxes, "--box-size=128x96")
+    printed("export", run, "--out", tmp_path / "model.onnx")
+    printed("predict", run, new[0] / "1001.png", "--out", tmp_path / "a.csv", "--heatmaps", tmp_path / "maps")
+    assert Image.open(next((tmp_path / "maps").glob("*.png"))).size == (320, 240 + 22)
