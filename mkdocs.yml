@@ -21,7 +21,7 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
-  - Guides: [own-data.md, data-sets.md, python.md, own-code.md, backbones.md, hardware.md, cluster.md]
+  - Guides: [own-data.md, auto.md, data-sets.md, python.md, own-code.md, backbones.md, hardware.md, cluster.md, interpretation.md, paper.md]
   - Reference: [data.md, configuration.md, training.md, ensembles.md, evaluation.md, prediction.md, runs.md, reference.md]
   - Evidence: [papers.md, results.md, performance.md, recipes.md]
   - development.md

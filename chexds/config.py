@@ -243,6 +243,8 @@ class Config:
     def __post_init__(self) -> None:
         if not self.members:
             raise ChexdsError("The config needs members, as in `members: {dense: {backbone: densenet121}}`.")
+        if self.budget and self.train.minutes:
+            raise ChexdsError("A budget sets each member's minutes. Give it or train.minutes, and not both.")
         networks: list[str] = []
         for name, member in self.members.items():
             if not MEMBER_NAME.fullmatch(name):

@@ -57,7 +57,8 @@ def load_config(
     config = _with_code_read(parse_config(values), folders)
     for key, _ in changes:
         section, _, name = key.partition(".")
-        if section == "train" and all(name in values["members"].get(network, {}) for network in config.networks):
+        takers = [network for network, member in config.networks.items() if (member.mode, name) != ("probe", "lr")]
+        if section == "train" and all(name in values["members"].get(network, {}) for network in takers):
             raise ChexdsError(f"{key} would change nothing, as every member sets its own. Use members.NAME.{name}.")
     for name, member in config.networks.items() if start_from else []:
         config.members[name] = replace(

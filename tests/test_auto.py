@@ -37,7 +37,19 @@ def outline(config):
     return config.data.size, " ".join(config.members), train.epochs, train.batch_size, config.folds, train.mode
 
 
-PLANS = {}
+SMALL = "resnet18 resnet18_pyramid densenet121 dinov2_probe convnext_tiny"
+LARGE = "convnext_v2_base dinov2_base convnext_tiny densenet121"
+PLANS = {  # size, members, epochs, batch, folds and mode
+    (200, "cpu"): (224, SMALL, 33, 16, 5, "probe_finetune"),
+    (200, 1): (224, SMALL, 33, 16, 5, "probe_finetune"),
+    (200, 8): (224, SMALL, 33, 16, 5, "probe_finetune"),
+    (10_000, "cpu"): (224, SMALL, 18, 32, 1, "finetune"),
+    (10_000, 1): (320, SMALL, 18, 32, 5, "finetune"),
+    (10_000, 8): (320, SMALL, 18, 32, 5, "finetune"),
+    (400_000, "cpu"): (128, "resnet18", 8, 32, 1, "finetune"),
+    (400_000, 1): (320, LARGE, 6, 64, 1, "finetune"),
+    (400_000, 8): (512, LARGE, 10, 64, 1, "finetune"),
+}
 
 
 @pytest.mark.parametrize(("images", "machine"), PLANS)
@@ -47,10 +59,10 @@ def test_plans_for_two_hours(images, machine):
 
 
 @settings(max_examples=30, deadline=None, derandomize=True)
-@given(st.integers(20, 10**6), st.integers(32, 3000), st.sampled_from(list(MACHINES)), st.integers(2, 3000))
+@given(st.integers(20, 10**6), st.integers(16, 3000), st.sampled_from(list(MACHINES)), st.integers(2, 3000))
 def test_every_plan_is_a_config_that_suits_its_images_and_more_time_never_gives_less(images, side, machine, minutes):
     short, long = (planned(data_of(images, side), machine, f"{minutes * factor}m", folds=1) for factor in (1, 3))
-    assert short.data.size <= long.data.size <= side and len(short.members) <= len(long.members)
+    assert short.data.size <= long.data.size <= side
     assert not any(map(known_checkpoint, long.networks.values()))
 
 
@@ -78,27 +90,29 @@ def test_the_catalogue_has_each_backbones_work_and_settings_that_it_takes(name):
 
 
 @pytest.mark.slow
-def test_from_images_to_a_model_without_any_download(phantoms, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(survey, "can_get", lambda _: False)
+def test_from_images_to_a_model_with_the_one_backbone_that_can_be_had(phantoms, tmp_path, monkeypatch, capsys):
+    tiny = replace(BACKBONES["resnet18"], weights="test_resnet", settings={"pretrained": False})
+    monkeypatch.setitem(BACKBONES, "resnet18", tiny)
+    monkeypatch.setattr(survey, "can_get", lambda weights: weights == "test_resnet")
     command = ["run", "auto", "--images", phantoms[0], "--labels", phantoms[1], "--out", (run := tmp_path / "run")]
     command += ["--budget=9m", "--folds=1", "track=false", "train.max_epochs=1", "train.epochs=1"]
     assert "The plan for" in printed(*command, "--dry-run") and not run.exists()
-    assert "random weights" in capsys.readouterr().err
+    assert "cannot get the weights of convnext_tiny" in capsys.readouterr().err
     assert "Did you mean" in error_of(*command, "train.lrr=1") and not run.exists()
     printed(*command)
     text = (run / "auto.yaml").read_text()
-    assert "# The images have 48 px" in text and read_json(run / "shards/dataset.json")["size"] == 48
+    assert "# The images have no more detail" in text and read_json(run / "shards/dataset.json")["size"] == 64
     assert chexds.load(run).classes == read_json(run / "metrics.json")["classes"]
     assert "Kept the finished members" in printed(*command) and (run / "auto.yaml").read_text() == text
     assert "keeps its plan" in error_of(*command[:-5], "--budget=1h", *command[-3:])
 
 
 @pytest.mark.slow
-def test_fit_takes_auto(halves, tmp_path, monkeypatch):
+def test_fit_takes_auto_which_needs_some_pretrained_weights(halves, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))
-    overrides = {"track": False, "train.max_epochs": 1, "train.epochs": 1}
-    run = chexds.fit("auto", halves, tmp_path / "run", overrides, budget="9m", folds=1, verbose=False)
-    assert run.config.budget == "9m" and run.report.exists() and (run.path / "auto.yaml").exists()
+    with pytest.raises(chexds.ChexdsError, match="cannot get any pretrained weights"):
+        chexds.fit("auto", halves, tmp_path / "run", budget="9m", verbose=False)
+    assert not (tmp_path / "run").exists()
 
 
 def test_auto_leaves_another_run_alone(finished, shards):

@@ -1,6 +1,7 @@
 """Schedules that are sized to a time. The clock is a made-up one, so no test depends on this machine's speed."""
 
 import time
+from functools import partial
 
 import pytest
 import yaml
@@ -15,6 +16,7 @@ from chexds.cluster.scheduler import length
 from chexds.config import Member, seconds_of
 from chexds.config_files import load_config
 from chexds.runs.repeats import Repeats
+from chexds.training import recipe
 from chexds.training.costs import Work
 from chexds.training.pacing import Speed, size_schedule
 from chexds.training.trainer import Trainer
@@ -72,6 +74,16 @@ def test_with_time_to_spare_it_gives_the_weights_of_its_max_epochs(job, tmp_path
     chexds("train", *job(out="plain"), "train.epochs=3", *common)
     timed, plain = (read_rows(tmp_path / run / "members/resnet/test.csv") for run in ("timed", "plain"))
     assert timed == plain
+
+
+def test_probes_go_first_and_a_member_makes_up_for_a_late_start(job, tmp_path, clock, monkeypatch):
+    config = load_config({"members": {"a": {"backbone": "a", "minutes": 9}, "b": {"backbone": "b", "mode": "probe"}}})
+    works, counts = dict.fromkeys("ab", Work(300, 10**9, 10**7, 10**7, 10**7)), {"train": 900, "val": 90, "test": 90}
+    plan = Plan(Repeats(tmp_path, config), [counts], works, Machine(1, 1e12), Demands())
+    assert [placed.task.name for placed in plan.placed] == ["b", "a"]
+    monkeypatch.setattr(recipe, "train_member", partial(recipe.train_member, delay=30))
+    chexds("train", *job(), *TIMED)
+    assert 56 <= clock.now <= 62
 
 
 def test_stages_keep_their_proportions():

@@ -21,7 +21,7 @@ from chexds.models.pyramid import peak
     + [pytest.param(BACKBONES[name][1], 16, marks=pytest.mark.slow) for name in ("densenet121", "swin_b")],
 )
 def test_the_scores_are_made_of_the_maps_and_every_parameter_trains(backbone, side):
-    model = Classifier(Member(backbone=backbone, head="pyramid", size=64), 3, pretrained=False)
+    model = Classifier(Member(backbone=backbone, head="pyramid", size=64, checkpointing=True), 3, pretrained=False)
     images = 255 * torch.rand(2, 1, 64, 64)
     model.rewrite()
     model(images).sum().backward()
@@ -126,6 +126,18 @@ def test_a_head_that_trains_on_image_labels_finds_the_spot(config, tmp_path):
         "evaluate", run, "--boxes", write_rows(tmp_path / "c.csv", [{"image": "1.png", "finding": "Spot"}])
     )
     assert "trained" in error_of("evaluate", run, "--images", images, "--boxes", boxes, "--box-size=128x96")
+    printed(
+        "train",
+        "--config",
+        config,
+        "--member=resnet",
+        "--shards",
+        run / "shards",
+        "--out",
+        tmp_path / "more",
+        *settings[:3],
+        f"members.resnet.pretrained={run}/members/resnet/model.safetensors",
+    )
     printed("export", run, "--out", tmp_path / "model.onnx")
     printed("predict", run, new[0] / "1001.png", "--out", tmp_path / "a.csv", "--heatmaps", tmp_path / "maps")
     assert Image.open(next((tmp_path / "maps").glob("*.png"))).size == (320, 240 + 22)

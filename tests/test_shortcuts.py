@@ -35,7 +35,7 @@ def test_a_model_that_reads_the_view_is_named_and_the_numbers_are_scikit_learns(
     labels, ap, noise = cohort(0)
     scores = noise + np.c_[3 * ap, 2 * labels.targets[:, 1]]
     found, edema = audit(labels, scores, training=cohort(1)[0]), labels.targets[:, 0]
-    assert found["flagged"] == {"Edema": ["view"]} and "the view (Edema)" in found["verdict"]
+    assert found["flagged"] == {"Edema": ["view"]} and "Edema owes much of its score to the view." in found["verdict"]
     assert found["metadata_auroc"]["view"]["Edema"] == pytest.approx(roc_auc_score(edema, ap))
     each = [roc_auc_score(edema[rows], scores[rows, 0]) for rows in (ap, ~ap)]
     assert found["within_auroc"]["view"]["Edema"] == pytest.approx(
@@ -79,7 +79,8 @@ def test_a_planted_marker_is_named_and_the_clean_findings_are_not(config, tmp_pa
     )
     result = chexds.evaluate(run)
     assert result.shortcuts == {"Mass": ["periphery"]} and result.to_dict()["auroc"]["Cardiomegaly"] > 0.6
-    assert "such as markers (Mass)" in str(result) and "such as markers (Mass)" in (run / "report.html").read_text()
+    sentence = "Mass owes much of its score to what lies outside the lungs"
+    assert sentence in str(result) and sentence in (run / "report.html").read_text()
 
     for file in run.rglob("test-masked.csv"):  # as in a run of an earlier release
         file.unlink()

@@ -69,20 +69,11 @@ def _choose(experiment: Experiment, given: Sequence[str], where: Demands | Resou
     spent = 0 if on_cluster else time.time() - experiment.started + data.sharding_seconds
     means = survey.Means(machine, slowness, budget, training_time(budget, [data.counts], spent), experiment.seeds)
     folds = config.folds if "folds" in given else None
-    missing: set[str] = set()
-    checked: set[str] = set()
-    while True:
-        choices = choose(data, means, folds, missing)
-        if not (wanted := set(choices.backbones) - checked):
-            break
+    missing, checked = set[str](), set[str]()
+    while wanted := set((choices := choose(data, means, folds, missing)).backbones) - checked:
         checked |= wanted
         missing |= {name for name in wanted if not survey.can_get(BACKBONES[name].weights)}
     if missing:
-        fallback = (
-            "It starts from random weights, and will score far lower"
-            if missing >= set(choices.backbones)
-            else "It uses others"
-        )
-        names = ", ".join(BACKBONES[name].weights for name in sorted(missing))
-        print(f"warning: auto cannot get the weights of {names} from huggingface.co. {fallback}.", file=sys.stderr)
+        names = ", ".join(sorted({BACKBONES[name].weights for name in missing}))
+        print(f"warning: auto cannot get the weights of {names}, and does without them.", file=sys.stderr)
     return choices

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from chexds.auto.catalogue import BACKBONES
 from chexds.auto.survey import DataSurvey, Means
 from chexds.config import Member
+from chexds.errors import ChexdsError
 from chexds.storage import yaml_text
 from chexds.training import costs
 from chexds.training.stages import GROWTH
@@ -46,6 +47,8 @@ LADDER = [
 """From the cheapest to the best."""
 FEW_IMAGES, MANY_IMAGES = 1_000, 50_000
 FEW_CASES, MANY_CASES = 10, 100
+START_UP = {"cuda": 30.0, "cpu": 6.0}
+"""Seconds for a member to build its network and to measure its speed."""
 RARE = 0.15
 """A prevalence."""
 SCORING_SHARE = 0.2
@@ -116,7 +119,6 @@ class _Candidate:
             work = BACKBONES[name].work_at(member.size)
             whole = costs.training_seconds(member, work, self.counts, self.device, width) - costs.START_UP[self.device]
             each.append(self.means.slowness * whole + START_UP[self.device])
-        # Under a budget the members of one repeat get equal shares of devices, and so may differ in their epochs.
         return sum(each) * repeats / min(len(each) * repeats, self.devices / width)
 
     def epochs(self, flip_average: bool = False) -> int:
@@ -132,17 +134,19 @@ class _Candidate:
         return self.seconds(math.ceil(share * self.usual)) <= self.means.seconds
 
 
-START_UP = {"cuda": 30.0, "cpu": 6.0}
-"""Seconds for a member to build its network and to measure its speed."""
-
-
 def _rungs(data: DataSurvey, missing: Collection[str]) -> Iterator[Rung]:
     """Those that the data can use, with the next of the small backbones in the place of one that is missing."""
     for rung in LADDER:
         if data.counts["train"] >= rung.fewest_images:
-            names = [name for name in dict.fromkeys([*rung.backbones, *SMALL]) if name not in missing]
+            usable = [*rung.backbones, *SMALL] if data.side >= GROWTH else SMALL[:2]  # The others halve once too often.
+            names = [name for name in dict.fromkeys(usable) if name not in missing]
+            if not any(BACKBONES[name].lr for name in names):
+                raise ChexdsError(
+                    "auto cannot get any pretrained weights. Run it once with --dry-run on a machine that reaches "
+                    "huggingface.co and shares this HF_HOME, or give a config with weights files."
+                )
             size = data.side if data.fixed_size else min(rung.size, data.side)
-            yield rung._replace(size=size, backbones=tuple(names[: len(rung.backbones)] or SMALL[:1]))
+            yield rung._replace(size=size, backbones=tuple(names[: len(rung.backbones)]))
 
 
 def _climb(data: DataSurvey, means: Means, folds: int | None, missing: Collection[str]) -> tuple[_Candidate, str]:
@@ -183,9 +187,9 @@ def choose(data: DataSurvey, means: Means, folds: int | None = None, missing: Co
     choices.add("", "The MLflow experiment, and the whole command's time.", name="auto", budget=means.budget)
     choices.add("", folds_reason, folds=plan.folds)
     size_reason = (
-        "It is given."
+        "You gave it, or the run's shards have it."
         if data.fixed_size
-        else f"The images have {data.side} px, and enlarging them would add nothing."
+        else "The images have no more detail than this."
         if plan.size == data.side
         else f"The images have {data.side} px. This is the most that the time, and so many images, can use."
     )
@@ -206,7 +210,7 @@ def choose(data: DataSurvey, means: Means, folds: int | None = None, missing: Co
     )
     if missing:
         reason += f" The weights of {', '.join(sorted(missing))} could not be had."
-    choices.add("members", reason, **{name: _member(name, plan, name in missing) for name in plan.backbones})
+    choices.add("members", reason, **{name: _member(name, plan) for name in plan.backbones})
     return choices
 
 
@@ -254,9 +258,8 @@ def _add_training(choices: Choices, data: DataSurvey, plan: _Candidate, epochs: 
     )
 
 
-def _member(name: str, plan: _Candidate, from_random: bool) -> dict[str, Any]:
+def _member(name: str, plan: _Candidate) -> dict[str, Any]:
     backbone = BACKBONES[name]
     lr = {"lr": float(f"{backbone.lr * math.sqrt(plan.batch / 32):.2g}")} if backbone.lr else {}
     member = {"backbone": backbone.weights, **lr, **deepcopy(backbone.settings)}
-    member |= {"size": plan.side(name)} if plan.side(name) != plan.size else {}
-    return member | ({"pretrained": False, "mode": "finetune", "lr": 1e-3} if from_random else {})
+    return member | ({"size": plan.side(name)} if plan.side(name) != plan.size else {})

@@ -26,6 +26,8 @@ from chexds.training import costs
 
 SAMPLE = 48
 """Images that are decoded, for their size and for the time that sharding will take."""
+LEAST_SIDE = 64
+"""Smaller images are enlarged, since a backbone shrinks its input 32 times."""
 TIMED = {"cpu": ("resnet18", 96, 16), "cuda": ("convnext_tiny", 224, 32)}
 """A backbone, a side and a batch that keep the device busy."""
 
@@ -106,7 +108,7 @@ def _sample(request: ShardRequest) -> tuple[int, float]:
         if not (found := list(islice(filter(None, results), SAMPLE))):
             raise ChexdsError(f"No image in {', '.join(map(str, request.images))} can be read.")
     sides, seconds = zip(*found, strict=True)
-    return statistics.median_low(sides), 1.3 * statistics.median(seconds) / given_cores() + 3e-4
+    return max(LEAST_SIDE, statistics.median_low(sides)), 1.3 * statistics.median(seconds) / given_cores() + 3e-4
 
 
 def of_this_machine() -> tuple[Machine, float]:

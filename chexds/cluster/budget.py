@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from chexds.cluster.planning import Counts, Plan
-from chexds.cluster.scheduler import length, simulate
-from chexds.config import Config, Member, seconds_of
+from chexds.cluster.planning import Counts, Plan, is_timed
+from chexds.cluster.scheduler import length
+from chexds.config import Config, seconds_of
 from chexds.errors import ChexdsError
 from chexds.runs.experiment import Experiment
 from chexds.runs.repeats import Repeats
@@ -23,19 +23,14 @@ def training_time(budget: str, counts: Sequence[Counts], spent: float) -> float:
     return (1 - MARGIN) * seconds_of(budget) - spent - 8 - 2 * len(counts) - 4e-5 * predictions
 
 
-def is_timed(member: object) -> bool:
-    """Probes and trees take the time that they take."""
-    return isinstance(member, Member) and member.mode != "probe"
-
-
-def begun_config(repeats: Repeats) -> Config | None:
+def _begun_config(repeats: Repeats) -> Config | None:
     begun = (repeat.run for repeat in repeats if any(folder.has_results() for folder in repeat.run.members()))
     return next(map(read_config, begun), None)
 
 
 def with_kept_plan(experiment: Experiment) -> Experiment:
     """With the budget and the minutes that its run began with, if it began with any."""
-    config, stored = experiment.config, begun_config(experiment.repeats)
+    config, stored = experiment.config, _begun_config(experiment.repeats)
     if not stored or not (config.budget or stored.budget):
         return experiment
     if config.budget and seconds_of(config.budget) != seconds_of(stored.budget or ""):
@@ -52,7 +47,7 @@ def budgeted(
 ) -> tuple[Experiment, Plan]:
     """With a new budget divided. On the `clock`, the time since the experiment started is taken off."""
     config = experiment.config
-    if not config.budget or begun_config(experiment.repeats):
+    if not config.budget or _begun_config(experiment.repeats):
         return experiment, plan_of(experiment.repeats)
     config = _with_minutes(config, dict.fromkeys(config.networks))
     plan = plan_of(replace(experiment, config=config).repeats)
@@ -66,17 +61,11 @@ def divide_budget(config: Config, plan: Plan, seconds: float) -> Config:
 
     All are scaled alike. Then each in turn grows into the time for which its devices would stand idle.
     """
-    widths = {job.task.family: job.width for job in plan.placed}
-    member_of = {job.task.name: plan.jobs[job.task.name].member for job in plan.placed}
-    usual = {member_of[job.task.name]: job.task.seconds[job.width] for job in plan.placed}
+    usual = {plan.jobs[job.task.name].member: job.task.seconds[job.width] for job in plan.placed}
     times = {name: own for name, own in usual.items() if is_timed(config.members[name])}
 
     def fits(times: Mapping[str, float]) -> bool:
-        tasks = [
-            replace(job.task, seconds={job.width: times.get(member_of[job.task.name], job.end - job.start)})
-            for job in plan.placed
-        ]
-        return length(simulate(tasks, widths, plan.capacity)) <= seconds
+        return length(plan.with_times(times)) <= seconds
 
     def grown(names: Sequence[str], least: float) -> dict[str, float]:
         def scaled(factor: float) -> dict[str, float]:

@@ -26,6 +26,8 @@ from chexds.training.costs import PROCESS_MEMORY
 
 SHARED_MEMORY = 0.6
 """Jobs share a GPU only while their estimates come to less than this share of its memory."""
+MOST_DELAY = 0.5
+"""The share of its time that a member gives up, to make up for a late start."""
 LAST_WORDS = 3.0
 """Seconds that the other ranks get after one has failed, so that rank 0 can record why."""
 
@@ -63,6 +65,7 @@ class Dispatcher:
         self.waiting, self.unfinished = list(plan.placed), set(plan.jobs)
         self.running: dict[str, Running] = {}
         self.failures: dict[str, str] = {}
+        self._began = time.monotonic()
         gpus, cores = len(plan.machine.gpus), plan.machine.cores
         # Trees fit on the cores that the GPUs' ranks leave.
         classical = sum(isinstance(job.settings, Classical) for job in plan.jobs.values())
@@ -149,9 +152,12 @@ class Dispatcher:
             if count == 1 and len(self.plan.jobs) > len(gpus):
                 environment[sharing.LOCK] = f"{self._locks}/{placed.devices[0]}"
         arguments = job, self.shards, self.data[job.repeat.path], self._tree_threads if gpus else threads * count
+        # Under a budget, a member ends when the plan says, though the jobs before it took more or less than theirs.
+        delay = time.monotonic() - self._began - placed.start if job.repeat.config.budget else 0.0
+        delay = min(delay, MOST_DELAY * placed.task.seconds[placed.width])
         self.running[placed.task.name] = running = Running(placed, [])
         for group in workers.group_environments(count):
-            running.ranks.append(Worker(_train, *arguments, environment=environment | group))
+            running.ranks.append(Worker(_train, *arguments, delay, environment=environment | group))
 
     def _attend(self, name: str) -> None:
         job = self.running[name]
@@ -195,7 +201,7 @@ class Dispatcher:
 
 
 @stopping.listening(defer=True)
-def _train(job: Job, shards: Shards, data: RunData, tree_threads: int) -> None:
+def _train(job: Job, shards: Shards, data: RunData, tree_threads: int, delay: float) -> None:
     """In a worker, one rank of what `chexds train` does."""
     from chexds.training.distributed import DistributedContext
     from chexds.training.listener import Listener
@@ -203,4 +209,4 @@ def _train(job: Job, shards: Shards, data: RunData, tree_threads: int) -> None:
 
     listener = Listener(*(partial(workers.tell, kind) for kind in ("changed", "progressed", "released")))
     with DistributedContext(job.repeat.config.job).process_group() as context:
-        train_member(job.settings, shards, data, job.folder, context, listener, tree_threads)
+        train_member(job.settings, shards, data, job.folder, context, listener, tree_threads, delay)

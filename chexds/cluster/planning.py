@@ -46,6 +46,11 @@ class Job:
         return self.repeat.run.member(self.member)
 
 
+def is_timed(member: object) -> bool:
+    """Whether `minutes` can size it. Probes and trees take the time that they take."""
+    return isinstance(member, Member) and member.mode != "probe"
+
+
 def _span(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.1f} min" if seconds < 3600 else duration(seconds)
 
@@ -71,20 +76,25 @@ class Plan:
             for name in repeat.unfinished()
         ]
         # Minutes hold at any width, so the widths come from the work that the config describes.
-        self.placed = make_plan(tasks, self.capacity)
-        if any(member.minutes for member in repeats.config.networks.values()):
-            widths = {job.task.family: job.width for job in self.placed}
-            self.placed = simulate(list(map(self._timed, self.placed)), widths, self.capacity)
+        self.placed = self._usual = make_plan(tasks, self.capacity)
+        minutes = {name: own.minutes for name, own in repeats.config.networks.items() if own.minutes and is_timed(own)}
+        if minutes:
+            left = {name: job.folder.share_left() for name, job in self.jobs.items()}
+            self.placed = self.with_times({name: 60 * own for name, own in minutes.items()}, left)
 
     def of(self, repeats: Repeats) -> "Plan":
         """For the same networks and data, with other settings."""
         return Plan(repeats, self._counts, self._works, self.machine, self.demands)
 
-    def _timed(self, placed: Placed) -> Task:
-        job = self.jobs[placed.task.name]
-        if not isinstance(job.settings, Member) or not job.settings.minutes or job.settings.mode == "probe":
-            return placed.task
-        return replace(placed.task, seconds={placed.width: 60 * job.settings.minutes * job.folder.share_left()})
+    def with_times(self, seconds: Mapping[str, float], left: Mapping[str, float] = {}) -> list[Placed]:
+        """The jobs, if these members take so long. The others go first, so that these can make up for a delay."""
+        tasks = [
+            replace(job.task, seconds={job.width: seconds[member] * left.get(job.task.name, 1)})
+            if (member := self.jobs[job.task.name].member) in seconds
+            else job.task
+            for job in sorted(self._usual, key=lambda job: self.jobs[job.task.name].member in seconds)
+        ]
+        return simulate(tasks, {job.task.family: job.width for job in self._usual}, self.capacity)
 
     def ranks(self, placed: Placed) -> int:
         return placed.width if self.machine.gpus else self.demands.ranks or 1

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from chexds.cluster.budget import is_timed
+from chexds.cluster.planning import is_timed
 from chexds.data.shards import Shards
 from chexds.data.staging import stage
 from chexds.errors import ChexdsError

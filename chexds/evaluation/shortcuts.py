@@ -12,6 +12,7 @@ from chexds.errors import ChexdsError
 from chexds.evaluation.bootstrap import PatientBootstrap, filled
 from chexds.evaluation.metrics import auroc, auroc_of_groups
 from chexds.evaluation.subgroups import subgroups
+from chexds.wording import listed
 
 COLUMNS = ("view", "sex", "age", "site", "source")
 TOGETHER, PERIPHERY = "all", "periphery"
@@ -172,12 +173,15 @@ def _verdict(found: Mapping[str, Any]) -> str:
     }
     sentences = []
     if by_cause:
-        parts = [f"{titles.get(cause, cause)} ({', '.join(names)})" for cause, names in by_cause.items()]
-        sentences.append(f"Much of the score of some findings can be had from something else: {'; '.join(parts)}.")
+        parts = [
+            f"{listed(names)} {'owe much of their scores' if names[1:] else 'owes much of its score'} to "
+            f"{titles.get(cause, cause)}"
+            for cause, names in by_cause.items()
+        ]
+        sentences.append("; ".join(parts) + ".")
     elif checked:
-        *first, last = [titles.get(cause, cause).partition(",")[0] for cause in checked]
-        listed = f"{', '.join(first)} or {last}" if first else last
-        sentences.append(f"No finding was shown to owe much of its score to {listed}.")
+        causes = listed([titles.get(cause, cause).partition(",")[0] for cause in checked], word="or")
+        sentences.append(f"No finding was shown to owe much of its score to {causes}.")
     if not found["within_auroc"]:
         sentences.append("View, sex, age and site were not checked, since the labels do not tell them apart.")
     if not found["masked_auroc"]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from chexds.manuscript.blocks import Study
 from chexds.manuscript.cohort import exclusions
-from chexds.reporting.plain_summary import listed
+from chexds.wording import listed
 
 FOR_THE_AUTHOR = {
     "Title and abstract": [

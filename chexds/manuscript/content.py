@@ -12,10 +12,10 @@ from chexds.evaluation.comparison import RESAMPLES
 from chexds.manuscript import figures, methods
 from chexds.manuscript.blocks import Block, Heading, Paragraph, Picture, Reference, Study, Table
 from chexds.manuscript.cohort import cohort_sheet, exclusions, readable
-from chexds.reporting.plain_summary import listed, plural
 from chexds.reporting.score_tables import class_sheet, shortcut_sheets
 from chexds.reporting.sheets import Sheet, shown
 from chexds.runs.pairing import compare_sides
+from chexds.wording import listed, plural
 
 FEW_NOTE = f" * Fewer than {FEW} patients were cases, or controls."
 

@@ -7,8 +7,8 @@ from chexds import user_code
 from chexds.config import Classical, Member
 from chexds.data.public_sets import PUBLIC_SETS
 from chexds.redaction import without_paths
-from chexds.reporting.plain_summary import listed
 from chexds.runs.member_folder import MemberFolder
+from chexds.wording import listed
 
 HEADS = {"linear": "a linear head", "mlp": "a two-layer head", "pyramid": "a feature-pyramid head over class maps"}
 STAGES = {"head": "the head alone", "main": "all layers", "final": "all layers again from the best weights"}

@@ -6,10 +6,10 @@ from typing import Any
 from chexds.manuscript.blocks import Study
 from chexds.manuscript.cohort import set_counts
 from chexds.manuscript.members import member_sentences, recipe_sentences
-from chexds.reporting.plain_summary import listed, plural
 from chexds.runs.member_folder import MemberFolder
 from chexds.runs.results import RunResults
 from chexds.runs.run_data import read_config
+from chexds.wording import listed, plural
 
 RESIZES = {"stretch": "resized", "pad": "padded and resized", "crop": "cropped to the central square and resized"}
 SPLITS = {"random": "at random, stratified by finding,", "official": "by the data set's official lists"}

@@ -151,7 +151,10 @@ class Classifier(nn.Module):
 
         with ExitStack() as hooks:
             for name in layers:
-                hooks.enter_context(self.backbone.get_submodule(name).register_forward_hook(partial(keep, name)))
+                layer = self.backbone.get_submodule(name)
+                while type(layer) is nn.Sequential and len(layer):  # Checkpointing calls its parts, and not the whole.
+                    layer = layer[-1]
+                hooks.enter_context(layer.register_forward_hook(partial(keep, name)))
             found[""] = self.feature_map(images)
         if not isinstance(found[""], Tensor) or found[""].ndim < 3:
             raise ChexdsError(f"{self._backbone_name} gives no maps or tokens, which the pyramid head needs.")

@@ -1,6 +1,5 @@
 """The report's opening, in sentences for a reader who knows radiographs and need not know machine learning."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from chexds.data.labels import is_finding
@@ -8,19 +7,10 @@ from chexds.data.public_sets import contamination_notes
 from chexds.evaluation.assessment import FEW
 from chexds.runs.results import RunResults
 from chexds.runs.run_data import read_config
+from chexds.wording import listed, plural
 
 NAMED = 6
 """Findings in one sentence."""
-
-
-def listed(names: Sequence[str], most: int | None = None) -> str:
-    if most and len(names) > most + 1:
-        names = [*names[:most], f"{len(names) - most} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def plain_summary(results: RunResults, test: dict[str, Any], counts: dict[str, Any]) -> dict[str, list[str]]:
@@ -67,7 +57,7 @@ def _doubts(results: RunResults, test: dict[str, Any]) -> list[str]:
     chance = [name for name in test["means_over"] if name not in few and test["auroc_ci"][name][0] <= 0.5]
     ppvs = [ppv for name in test["means_over"] if (ppv := test["ppv"][name]) is not None]
     wrong = sum(ppv < 0.5 for ppv in ppvs)
-    among = f" for {wrong} of the {len(ppvs)} findings" * (len(ppvs) > 1)
+    among = f" for {'all' if wrong == len(ppvs) else f'{wrong} of the'} {len(ppvs)} findings" * (len(ppvs) > 1)
     doubts = {
         test["shortcuts"]["verdict"]: True,
         f"Too few patients to judge by: {listed(few, NAMED)}, with under {FEW} cases or controls.": few,

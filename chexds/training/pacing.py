@@ -85,8 +85,8 @@ def size_schedule(
         left = seconds - fixed - len(each) * validation
         if left <= 0 and epochs == fewest:
             raise ChexdsError(
-                f"It has {member.minutes:.2g} min, and needs {member.minutes + -left / 60:.2g} before any "  # type: ignore[operator]
-                "training, to start and to score. Give more time, or use fewer members or smaller images."
+                f"Its time is {-left:.0f} s short of what starting and scoring take, with no training at all. Give "
+                "more time, or use fewer members or smaller images."
             )
         if sum(each) * steps * speed.step >= SPARE * left:
             break

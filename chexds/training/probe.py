@@ -1,12 +1,12 @@
 """Linear probes: the head alone, fitted to the features of a frozen backbone."""
 
+import hashlib
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -94,7 +94,7 @@ def train_probe(
 
 
 def _cache_file(member: Member, model: Classifier, rows: np.ndarray, folder: MemberFolder) -> Path:
-    run, weights = RunFolder(folder.path.parents[1]), xxhash.xxh3_64()
+    run, weights = RunFolder(folder.path.parents[1]), hashlib.sha256()
     for name, tensor in copy_weights(model).items():
         weights.update(b"" if name.startswith("head.") else tensor.numpy().tobytes())
     network = [member.backbone, repr(member.options), member.size, member.flip_average, str(model.dtype)]

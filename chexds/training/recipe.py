@@ -55,9 +55,13 @@ def train_member(
     context: DistributedContext,
     listener: Listener = Listener(),
     tree_threads: int | None = None,
+    delay: float = 0.0,
 ) -> None:
-    """Call this on every rank. Only rank 0 writes, and only it tells the `listener`."""
-    listener, began = listener if context.is_main else Listener(), time.monotonic()
+    """Call this on every rank. Only rank 0 writes, and only it tells the `listener`.
+
+    The seconds of a `delay` count against the member's `minutes`.
+    """
+    listener, began = listener if context.is_main else Listener(), time.monotonic() - delay
     with ExitStack() as held, context.connection_errors():
 
         def claim() -> bool:

@@ -19,7 +19,7 @@ from chexds.cluster.resources import Resources, Size
 from chexds.config import seconds_of
 from chexds.config_files import config_values, load_config, shipped
 from chexds.data.shards import Shards
-from chexds.data.staging import is_remote, stage
+from chexds.data.staging import stage
 from chexds.errors import ChexdsError
 from chexds.evaluation.metrics import summarise
 from chexds.reporting.tracking import Tracker, how_to_open
@@ -42,7 +42,7 @@ def tune(experiment: Experiment, searches: Sequence[str], trials: int, budget: s
         machine, memory = _inspect(study, len(shards.labels.classes))
         count = min(left, at_once or math.inf, len(machine.gpus) or machine.cores, max(1, machine.memory // memory))
         _supervise(study, experiment, shards, deadline, _environments(machine, int(count)))
-    return _summary(study)
+    return _summary(study, experiment)
 
 
 def submit_study(
@@ -55,21 +55,12 @@ def submit_study(
     resources.check(1)
     study, shards = _open(experiment, searches, trials)
     if not (left := study.left()):
-        return _summary(study)
+        return _summary(study, experiment)
     memory = _inspect(study, len(shards.labels.classes), "cuda" if resources.uses_gpus else "cpu")[1]
     out, text = study.path.absolute(), yaml_text(config_values(study.config))
     write_once(config := out / f"config-{fingerprint(text)}.yaml", text.encode())
-    split = experiment.split and (
-        Path(str(experiment.split)).absolute() if Path(str(experiment.split)).is_file() else experiment.split
-    )
-    flags: dict[str, Any] = {"out": out, "trials": trials, "budget": budget, "at-once": 1, "split": split}
-    flags["class-map"] = isinstance(class_map := experiment.pooling.class_map, Path) and class_map.absolute()
-    arguments = [str(config), *(f"--{name}={value}" for name, value in flags.items() if value)]
-    arguments += [
-        f"--shards={source if is_remote(source) else Path(source).absolute()}" for source in experiment.shards
-    ]
-    arguments += [f"--search={search}" for search in searches] + ["--other-patients"] * experiment.other_patients
-    arguments += ["--same-patients"] * (experiment.pooling.patients == "same")
+    arguments = [str(config), *_data_flags(experiment), f"--out={out}", f"--trials={trials}", "--at-once=1"]
+    arguments += [f"--search={search}" for search in searches] + [f"--budget={budget}"] * bool(budget)
 
     (jobs := slurm.Jobs(out)).folder.mkdir(exist_ok=True)
     tasks = min(left, resources.at_once or len(resources.machine().gpus) or 4)
@@ -81,6 +72,15 @@ def submit_study(
         options = [f"--output={jobs.output(array=False)}", f"--dependency=afterany:{array}", "--job-name=chexds-track"]
         slurm.sbatch([*options, *resources.for_one_process(), f"--wrap={track}"], False, "")
     return f"Submitted job {array}, of {tasks} task(s). Follow it with `chexds status {study.path}`."
+
+
+def _data_flags(experiment: Experiment) -> list[str]:
+    """Those that give the same data and split, from any folder."""
+    named: list[tuple[str, Any]] = [("shards", source) for source in experiment.shards]
+    named += [("split", experiment.split), ("class-map", experiment.pooling.class_map)]
+    flags = [f"--{name}={Path(value).absolute() if Path(value).exists() else value}" for name, value in named if value]
+    flags += ["--other-patients"] * experiment.other_patients
+    return flags + ["--same-patients"] * (experiment.pooling.patients == "same")
 
 
 def _seconds(experiment: Experiment, budget: str | None) -> float:
@@ -97,10 +97,8 @@ def _open(experiment: Experiment, searches: Sequence[str], trials: int) -> tuple
     if not config.job.scratch:
         shards.verify()
     with tempfile.TemporaryDirectory() as scratch:
-        names = list(config.members)
-        data = open_run(
-            RunFolder(Path(scratch)), config, shards, experiment.split, names, (0, 1), experiment.other_patients
-        )
+        run = RunFolder(Path(scratch)), config, shards, experiment.split, list(config.members)
+        data = open_run(*run, other_patients=experiment.other_patients, stands_for=RunFolder(study.path))
     val = data.labels.take(data.rows("val").tolist())
     if summarise(val.classes, val.targets, val.targets, val.sources())["mean_auroc"] is None:
         raise ChexdsError("No finding has both label values in the validation set, so no trial could be scored.")
@@ -168,7 +166,7 @@ def _work(study: Study, experiment: Experiment, shards: Shards, deadline: float)
     TrialRunner(study, experiment, shards, deadline, workers.tell).run()
 
 
-def _summary(study: Study) -> str:
+def _summary(study: Study, experiment: Experiment) -> str:
     rows, left = study.ranking(), study.left()
     rest = f"{left} trial(s) have not ended. Run the same command to continue.\n" * bool(left)
     if not rows:
@@ -184,8 +182,9 @@ def _summary(study: Study) -> str:
     ]
     states = [row["state"] for row in rows]
     counts = ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states))
+    command = shlex.join(["chexds", "run", str(study.best_file), *_data_flags(experiment), "--out=RUN"])
     mlflow = f"\n{how_to_open(study.folder(0))}" * study.config.track
     return (
-        f"\n{aligned(table)}\n\nTrials: {counts}. The best score is biased upward, since it was chosen for being so.\n"
-        f"{rest}Train the winner, and score the test set, with `chexds run {study.best_file}`.{mlflow}"
+        f"\n{aligned(table)}\n\nTrials: {counts}. The best of many scores overstates its trial.\n"
+        f"{rest}Train the winner, and score the test set, with:\n  {command}{mlflow}"
     )

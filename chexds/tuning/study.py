@@ -15,7 +15,7 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from optuna.trial import FrozenTrial, TrialState
 
 from chexds.config import Config
-from chexds.config_files import config_values, load_config, store_code
+from chexds.config_files import config_values, load_config, parse_config, store_code
 from chexds.data.tables import csv_text
 from chexds.errors import ChexdsError
 from chexds.ownership import HIDDEN, LOCK, RESULT, STATE
@@ -82,7 +82,7 @@ class Study:
             RESULT.claim([self.best_file, self.path / "trials.csv", self._journal, self.path / STORE])
             if (self.path / STUDY).exists():
                 old = read_json(self.path / STUDY, FORMAT_VERSION)
-                old["config"] = config_values(load_config(old["config"]))  # A later release has more defaults.
+                old["config"] = config_values(parse_config(old["config"]))  # A later release has more defaults.
                 for key in {"job", "track"}:
                     del old["config"][key]
                 if changed := [key for key in list(record)[1:] if fingerprint(old[key]) != fingerprint(record[key])]:

@@ -138,7 +138,10 @@ function move(step) {
   const place = state.start + state.current + step;
   if (place < 0 || place >= state.total) return;
   const start = place - place % state.page;
-  if (start === state.start) select(place - start); else load(start, place - start);
+  if (start !== state.start) return load(start, place - start);
+  select(place - start);
+  // Where the list lies below the case, scrolling to it would hide the case.
+  if (getComputedStyle($("case")).position === "sticky") $("list").children[state.current].scrollIntoView({ block: "nearest" });
 }
 
 function turn(step) {
