@@ -10,6 +10,7 @@ import chexds
 from chexds.config import Member
 from chexds.data.images import fit_square, square_in
 from chexds.evaluation.localisation import Pointing, hottest_point, point_accuracy
+from chexds.inference.heatmaps import against_normal
 from chexds.inference.overlays import overlay
 from chexds.models.classifier import Classifier
 from chexds.models.pyramid import peak
@@ -50,6 +51,12 @@ def test_a_map_goes_back_to_its_place_under_every_resize_rule(width, height, res
     assert np.array(hottest_point(heat, square)) * image.size == pytest.approx([x, y], abs=4)
     red = np.asarray(overlay(Image.new("L", image.size), heat, square))[..., 0]
     assert np.unravel_index(red.argmax(), red.shape) == pytest.approx((y, x), abs=4)
+
+
+def test_a_finding_is_drawn_against_no_finding_or_else_with_the_other_findings():
+    maps = torch.tensor([1.0, 3.0, 8.0]).view(3, 1, 1)
+    assert against_normal(maps, ["A", "No Finding", "B"]).flatten().tolist() == [-2, 3, 5]
+    assert against_normal(maps, ["A", "B", "C"]).flatten().tolist() == [5, 7, 12]
 
 
 def test_padding_is_never_the_hottest_point():

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
+from chexds.data.labels import is_finding
 from chexds.errors import ChexdsError
 from chexds.models.classifier import Classifier
 from chexds.models.pyramid import as_maps
 
+BLUR = 8
+"""Pixels of a member's input."""
 BEFORE_ATTENTION = (".norm1", ".layernorm_before", ".layer_norm1", ".ln_1")
 
 
@@ -19,16 +22,37 @@ def scaled_to_one(maps: Tensor) -> Tensor:
     return maps / maps.amax(dim=(1, 2), keepdim=True).clamp(min=1e-30)
 
 
-def heatmaps_of(network: Classifier, image: Tensor, classes: Sequence[int]) -> Tensor:
-    """One image (1, 1, size, size) gives (classes, size, size), from 0 to 1."""
+def heatmaps_of(network: Classifier, image: Tensor, columns: Sequence[int], classes: Sequence[str]) -> Tensor:
+    """One image (1, 1, size, size) gives (columns, size, size), from 0 to 1. `classes` names all of the network's."""
     if network.localises:
         with torch.no_grad():
-            maps = network.localise(image)[1][0, list(classes), None]
+            maps = _above_average(against_normal(network.localise(image)[1][0], classes)[list(columns), None]).relu()
+        maps = _blurred(maps, BLUR * maps.shape[-1] / network.size)
     else:
-        maps = _grad_cam(network, image, classes)
-    # A map's level is arbitrary, as features also do the work of the bias. Cut at 0, it is often all hot or all cold.
-    maps = maps - maps.mean(dim=(2, 3), keepdim=True)
+        maps = _above_average(_grad_cam(network, image, columns))
     return scaled_to_one(interpolate(maps, image.shape[-2:], mode="bicubic")[:, 0].relu())
+
+
+def against_normal(maps: Tensor, classes: Sequence[str]) -> Tensor:
+    """Each finding's logits (classes, side, side), plus how abnormal each place looks.
+
+    A finding's own map has only that finding's cases to learn from, and where abnormal places are is learned from all.
+    """
+    findings = torch.tensor(list(map(is_finding, classes)), device=maps.device)
+    abnormal = maps.mean(dim=0) if findings.all() else -maps[~findings].mean(dim=0)
+    return maps + findings[:, None, None] * abnormal
+
+
+def _above_average(maps: Tensor) -> Tensor:
+    """A map's level is arbitrary, as features also do the work of the bias. Cut at 0, it is often all hot or cold."""
+    return maps - maps.mean(dim=(2, 3), keepdim=True)
+
+
+def _blurred(maps: Tensor, cells: float) -> Tensor:
+    """By a Gaussian of this deviation, so that a region outweighs a single hot cell."""
+    places = torch.arange(maps.shape[-1], device=maps.device)
+    kernel = (-(((places[:, None] - places) / cells) ** 2) / 2).exp()
+    return kernel @ maps @ kernel
 
 
 def _grad_cam(network: Classifier, image: Tensor, classes: Sequence[int]) -> Tensor:

@@ -126,7 +126,7 @@ class Model:
     def member_heatmaps(self, pixels: np.ndarray, columns: Sequence[int]) -> dict[str, np.ndarray]:
         """One image (size, size) gives (columns, size, size), for the ensemble and then each network."""
         image = torch.tensor(pixels)[None, None].to(self.device)
-        maps = {name: heatmaps_of(network, image, columns) for name, network in self.networks.items()}
+        maps = {name: heatmaps_of(network, image, columns, self.classes) for name, network in self.networks.items()}
         # Trees have no gradient, so their weight goes to the network whose features they see.
         sources = {name: settings.source for name, (settings, _) in self.trees.items()}
         weighted = [
