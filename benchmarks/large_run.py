@@ -44,8 +44,8 @@ def write(folder: Path, count: int) -> tuple[Path, Path]:
     )
     (run.path / "labels.csv").write_text(index_text(made, splits))
     for member in run.members():
-        for split in ("val", "test"):
-            subset = made.take(np.flatnonzero(splits == split).tolist())
+        for split in ("val", "test", "test-masked"):
+            subset = made.take(np.flatnonzero(splits == split.removesuffix("-masked")).tolist())
             scores = 1 / (1 + np.exp(2 - subset.targets - rng.normal(size=subset.targets.shape)))
             write_predictions(member.predictions(split), Predictions(subset.images, CLASSES, scores))
     return run.path, folder / "shards"

@@ -21,7 +21,6 @@ from chexds.evaluation.assessment import assess
 from chexds.evaluation.shortcuts import audit_shortcuts
 from chexds.results import Comparison, Evaluation, Run, ShardFolder
 from chexds.runs.pairing import check_label_flags, compare_sides
-from chexds.runs.results import RunResults
 from chexds.runs.together import results_in
 
 if TYPE_CHECKING:
@@ -194,57 +193,42 @@ def evaluate(
         raise ChexdsError(
             "--boxes needs a run, whose heat maps it scores on --images, or on the test set in its shards."
         )
-    if ((class_map and boxes is None) or skip_bad or workers or same_patients or other_patients) and not (
-        run and images
-    ):
+    for_images = (class_map and boxes is None) or skip_bad or workers or same_patients or other_patients
+    if for_images and not (run and images):
         raise ChexdsError("--class-map, --skip-bad, --workers and the flags on patients need a run and --images.")
     if run is None:
         if (table is None) == (images is None) or sensitivity:
             raise ChexdsError(
                 "A prediction file needs either --labels or class folders as --images, and no --sensitivity."
             )
-        known = read_label_file(table, options, folders)
-        aligned = align_with_label_file(known, {"test": [source]}, probabilities=False, per=per)["test"]
-        notes = [*known.notes, *[NO_IDS_IN_SCORES] * (not known.names_patients)]
-        about = {"per": "study" if aligned.of_studies else "image", "notes": notes}
-        scores = assess(aligned.labels, aligned.scores[0], None, by, resamples) | about
-        if (
-            not aligned.of_studies
-            and (audit := audit_shortcuts(aligned.labels, aligned.scores[0], scores))["within_auroc"]
-        ):
-            scores["shortcuts"] = audit
-        return Evaluation(scores, str(path_of(source)))
+        return _evaluate_file(source, read_label_file(table, options, folders), by, resamples, per)
     if images is None and (labels is not None or options.flags()):
         raise ChexdsError(f"A run has its own labels. Add --images, or score {source}/ensemble/test.csv.")
-    results = results_in(run)
-    if images is None and boxes is None:
-        return _on_test_set(results, source, by, sensitivity, resamples, per)
+    results, pairs, located = results_in(run), _class_map(class_map), {}
+    if images is None:
+        if boxes is not None:
+            from chexds.inference.boxes import score_test_set
 
-    from chexds.inference import boxes as boxing
+            places = None if shards is None else list(map(str, _paths(shards)))
+            located = score_test_set(results, _table(boxes), box_size, places, pairs, trust_code, resamples)
+        scores = results.assess(by, sensitivity, resamples, per=per) | located
+        return Evaluation(scores, f"{source}, calibrated, on the test set of the split {scores['split']}")
+
+    from chexds.inference.boxes import read_boxes, score_new_images
     from chexds.inference.external import External, assess_external
 
     def external(file: LabelFile) -> External:
-        return External(folders, file, _class_map(class_map), skip_bad, workers, trust_code, other_patients)
+        return External(folders, file, pairs, skip_bad, workers, trust_code, other_patients)
 
-    boxes_alone, located = boxes is not None and labels is None, {}
-    file = None if boxes_alone else read_label_file(table, options, folders)
+    if boxes is not None and labels is None:
+        if by or sensitivity or per:
+            raise ChexdsError("--by, --sensitivity and --per need the images' --labels, beside their boxes.")
+        located = score_new_images(results, external(read_boxes(_table(boxes), options)), None, box_size, resamples)
+        found = located["localisation"]
+        return Evaluation({"images": found["images"], "patients": found["all"]["patients"], **located}, str(source))
+    file = read_label_file(table, options, folders)
     if boxes is not None:
-        frame, drawn = (
-            boxing.parse_frame(box_size),
-            boxing.read_boxes(_table(boxes), options if boxes_alone else LabelOptions()),
-        )
-        if images is None:
-            places = None if shards is None else list(map(str, _paths(shards)))
-            found = boxing.score_test_set(results, drawn, frame, places, _class_map(class_map), trust_code, resamples)
-            return _on_test_set(results, source, by, sensitivity, resamples, per, localisation=found)
-        if boxes_alone and (by or sensitivity or per):
-            raise ChexdsError(
-                "--by, --sensitivity and --per are for the images' --labels. Boxes give point accuracy alone."
-            )
-        located["localisation"] = found = boxing.score_new_images(results, external(drawn), file, frame, resamples)
-        if boxes_alone:
-            return Evaluation({"images": found["images"], "patients": found["all"]["patients"], **located}, str(source))
-    assert file
+        located = score_new_images(results, external(read_boxes(_table(boxes))), file, box_size, resamples)
     scores = assess_external(results, external(file), by, sensitivity, resamples, per) | located
     if scores["unlabelled"]:
         _warn(f"the labels have no class for {', '.join(scores['unlabelled'])}. See --class-map.")
@@ -253,17 +237,13 @@ def evaluate(
     return Evaluation(scores, f"{source}, calibrated, on {file.path}")
 
 
-def _on_test_set(
-    results: RunResults,
-    source: object,
-    by: list[str],
-    sensitivity: float | None,
-    resamples: int,
-    per: str | None,
-    **more: Any,
-) -> Evaluation:
-    scores = results.assess(by, sensitivity, resamples, per=per)
-    return Evaluation(scores | more, f"{source}, calibrated, on the test set of the split {scores['split']}")
+def _evaluate_file(source: TableSource, file: LabelFile, by: list[str], resamples: int, per: str | None) -> Evaluation:
+    aligned = align_with_label_file(file, {"test": [source]}, probabilities=False, per=per)["test"]
+    scores = assess(aligned.labels, aligned.scores[0], None, by, resamples)
+    scores["per"] = "study" if aligned.of_studies else "image"
+    scores["notes"] = [*file.notes, *[NO_IDS_IN_SCORES] * (not file.names_patients)]
+    audit = {} if aligned.of_studies else audit_shortcuts(aligned.labels, aligned.scores[0], scores)
+    return Evaluation(scores | ({"shortcuts": audit} if audit.get("within_auroc") else {}), str(path_of(source)))
 
 
 @overload

@@ -32,7 +32,7 @@ from chexds import load
 from chexds.config import Member
 from chexds.data.phantoms import write_phantoms
 from chexds.evaluation.metrics import auroc
-from chexds.inference.heatmaps import grad_cam
+from chexds.inference.heatmaps import heatmaps_of
 from chexds.models.classifier import Classifier
 
 pytestmark = pytest.mark.slow
@@ -119,7 +119,7 @@ def test_a_heat_map_lies_where_the_evidence_is(backbone):
     marked = plain.clone()
     marked[..., 8:40, 88:120] = 255
     model.head[0].weight.copy_(model.pooled(marked) - model.pooled(plain))
-    heat = grad_cam(model, marked, [0])[0]
+    heat = heatmaps_of(model, marked, [0], ["marked"])[0]
     row, column = divmod(int(heat.argmax()), 128)
     assert row < 56 and column > 72 and heat.max() == 1
 

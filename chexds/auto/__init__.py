@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from chexds.auto import survey
 from chexds.auto.catalogue import BACKBONES
-from chexds.auto.rules import Choices, choose
+from chexds.auto.choices import Choices
+from chexds.auto.rules import choose
 from chexds.cluster.budget import training_time
 from chexds.cluster.experiment import run_experiment
 from chexds.cluster.planning import Demands

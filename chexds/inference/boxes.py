@@ -31,6 +31,7 @@ from chexds.runs.own_shards import find_shards, open_shards
 from chexds.runs.results import RunResults, contamination
 
 Frame = tuple[int, int]
+Size = int | str | Sequence[int] | None
 OVERHANG = 0.02
 """Of the frame. Drawn boxes often cross the image's edge by a few pixels."""
 
@@ -62,7 +63,7 @@ def read_boxes(source: TableSource, options: LabelOptions = LabelOptions()) -> L
     return file
 
 
-def parse_frame(size: int | str | Sequence[int] | None) -> Frame | None:
+def _frame_of(size: Size) -> Frame | None:
     text = "x".join(map(str, size)) if isinstance(size, list | tuple) else str(size)
     if match := re.fullmatch(r"([1-9]\d*)(?:[x,]([1-9]\d*))?", text):
         return int(match[1]), int(match[2] or match[1])
@@ -72,10 +73,10 @@ def parse_frame(size: int | str | Sequence[int] | None) -> Frame | None:
 
 
 def score_new_images(
-    results: RunResults, external: External, labels: LabelFile | None, frame: Frame | None, resamples: int
+    results: RunResults, external: External, labels: LabelFile | None, size: Size, resamples: int
 ) -> dict[str, Any]:
     """`external` has the boxes as its labels. The images' own `labels`, if any, choose among them and name patients."""
-    bundle, file = bundle_of(results, external.trust_code), external.file
+    bundle, file, frame = bundle_of(results, external.trust_code), external.file, _frame_of(size)
     boxed = _with_boxes(file.labels)
     _pair_classes(bundle, file, external.class_map)
     if labels:
@@ -120,13 +121,14 @@ def score_new_images(
 
 def score_test_set(
     results: RunResults,
-    file: LabelFile,
-    frame: Frame | None,
+    boxes: TableSource,
+    size: Size,
     shards: Sequence[str] | None,
     class_map: Path | Mapping[str, str] | None,
     trust_code: bool,
     resamples: int,
 ) -> dict[str, Any]:
+    file, frame = read_boxes(boxes), _frame_of(size)
     bundle, boxed, test = bundle_of(results, trust_code), _with_boxes(file.labels), results.labels("test")
     if not (rows := _rows_among(boxed, test.images)):
         raise ChexdsError(f"No image that has a box in {file.path} is in the run's test set. Give their --images.")
@@ -221,4 +223,4 @@ def _score(
         *[f"The run has no class for {', '.join(sorted(unknown))}. See --class-map."] * bool(unknown),
     ]
     seen = contamination(results.run, results.metrics["weights"], [image.image for image in images])
-    return point_accuracy(pointings, resamples) | {"images": len(marked), "notes": notes, **seen}
+    return {"localisation": point_accuracy(pointings, resamples) | {"images": len(marked), "notes": notes, **seen}}

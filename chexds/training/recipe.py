@@ -38,13 +38,14 @@ from chexds.training.distributed import DistributedContext
 from chexds.training.fast_paths import PLAIN, FastPath
 from chexds.training.features import train_classical
 from chexds.training.listener import Listener
-from chexds.training.pacing import Pace, measure_speed, size_schedule
+from chexds.training.pacing import Pace, Speed, StepCosts, measure_speed, size_schedule
 from chexds.training.placement import place
 from chexds.training.probe import train_probe
 from chexds.training.range_test import FIRST_EPOCH
 from chexds.training.stages import variants
 from chexds.training.trainer import Trainer
 from chexds.training.trial import Subject
+from chexds.wording import plural
 
 
 def train_member(
@@ -139,12 +140,12 @@ def _train_network(
     if member.minutes:
         speed = measure_speed(model, loss, path.graphed, images["train"], member, batch_plan, context)
         costs = partial(step_costs, work=work, device=device, batch=batch_plan.batch, width=width)
-        size = partial(size_schedule, member, 60 * member.minutes - (time.monotonic() - began), speed, costs, counts)
-        member = replace(
-            member,
-            **(earlier["schedule"] if resume else context.on_main(lambda: _noted(size(), counts["train"], folder))),
+        schedule = (
+            earlier["schedule"]
+            if resume
+            else context.on_main(partial(_size, member, speed, costs, counts, began, folder))
         )
-        pace = Pace(member, speed, costs, counts, began)
+        pace = Pace(member := replace(member, **schedule), speed, costs, counts, began)
 
     trainer = Trainer(model, loss, member, classes, images, batch_plan, context, folder, listener, path.graphed, pace)
     logits = trainer.fit(resume)
@@ -152,9 +153,13 @@ def _train_network(
     return {split: sigmoid(values) for split, values in logits.items()}
 
 
-def _noted(schedule: dict[str, Any], images: int, folder: MemberFolder) -> dict[str, Any]:
-    folder.note(schedule=schedule, training_images=images)
-    print(f"  its time allows {sum(schedule.values())} epoch(s), which are shortened as needed", flush=True)
+def _size(
+    member: Member, speed: Speed, costs: StepCosts, counts: dict[str, int], began: float, folder: MemberFolder
+) -> dict[str, Any]:
+    """The epochs of each stage, which a resumed member keeps."""
+    schedule = size_schedule(member, 60 * (member.minutes or 0) - (time.monotonic() - began), speed, costs, counts)
+    folder.note(schedule=schedule, training_images=counts["train"])
+    print(f"  its time allows {plural(sum(schedule.values()), 'epoch')}, shortened as needed", flush=True)
     return schedule
 
 
