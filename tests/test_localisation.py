@@ -55,7 +55,7 @@ def test_a_map_goes_back_to_its_place_under_every_resize_rule(width, height, res
 
 def test_a_finding_is_drawn_against_no_finding_or_else_with_the_other_findings():
     maps = torch.tensor([1.0, 3.0, 8.0]).view(3, 1, 1)
-    assert against_normal(maps, ["A", "No Finding", "B"]).flatten().tolist() == [-2, 3, 5]
+    assert against_normal(maps, ["A", "No Finding", "B"]).flatten().tolist() == [-5, 3, 2]
     assert against_normal(maps, ["A", "B", "C"]).flatten().tolist() == [5, 7, 12]
 
 

@@ -13,6 +13,8 @@ from chexds.errors import ChexdsError
 from chexds.models.classifier import Classifier
 from chexds.models.pyramid import as_maps
 
+NORMAL_WEIGHT = 2
+"""Of No Finding's map, against a finding's own."""
 BLUR = 8
 """Pixels of a member's input."""
 BEFORE_ATTENTION = (".norm1", ".layernorm_before", ".layer_norm1", ".ln_1")
@@ -39,7 +41,7 @@ def against_normal(maps: Tensor, classes: Sequence[str]) -> Tensor:
     A finding's own map has only that finding's cases to learn from, and where abnormal places are is learned from all.
     """
     findings = torch.tensor(list(map(is_finding, classes)), device=maps.device)
-    abnormal = maps.mean(dim=0) if findings.all() else -maps[~findings].mean(dim=0)
+    abnormal = maps.mean(dim=0) if findings.all() else -NORMAL_WEIGHT * maps[~findings].mean(dim=0)
     return maps + findings[:, None, None] * abnormal
 
 
