@@ -86,7 +86,7 @@ def _add_training(choices: Choices, data: DataSurvey, plan: Candidate, epochs: i
         f"The median finding is in {data.prevalence:.1%} of the training images"
         + (", so easy negatives are weighted down." if rare else ", which is not rare enough to reweight."),
         loss="weighted_asymmetric" if rare else "bce",
-        prior=plan.mode == "finetune",
+        prior=True,
     )
     add("Framing and exposure differ between hospitals, and must not be learned.", **AUGMENTATION)
     steps = epochs * max(1, images // plan.batch)

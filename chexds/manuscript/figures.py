@@ -68,11 +68,11 @@ def flow(study: Study) -> Figure:
         arrow((x, 0.72), (x, 0.49))
         box(x, 0.28, f"{title}\n{own['images']:,} images\n{own['patients']:,} patients")
     if left_out:
-        box(0.3, top := height - 0.15, f"{images + sum(left_out.values()):,} labelled images")
-        arrow((0.3, top), (0.3, 1.13))
-        arrow((0.3, middle := (top + 1.03) / 2), (0.385, middle))
+        box(0.35, top := height - 0.15, f"{images + sum(left_out.values()):,} labelled images")
+        arrow((0.35, top), (0.35, 1.13))
+        arrow((0.35, middle := (top + 1.03) / 2), (0.425, middle))
         text = "Excluded\n" + "\n".join(f"{count:,} {reason}" for reason, count in left_out.items())
-        box(0.4, middle, text).set(ha="left", fontsize=6.5)
+        box(0.44, middle, text).set(ha="left", fontsize=6.5)
     return figure
 
 

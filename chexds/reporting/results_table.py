@@ -87,7 +87,7 @@ def _notes(metrics: dict[str, Any]) -> list[str]:
         )
     if metrics["cross_validated"]:
         notes.append("Each method's val mean comes from patients that it was not fitted on.")
-    elif step:
+    elif step and len(metrics["weights"]) > 1:
         notes.append(
             "The weights were fitted on val, which flatters their score there: `chexds ensemble --compare` does not."
         )
