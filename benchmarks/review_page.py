@@ -1,4 +1,4 @@
-"""The time from `chexds review` to its first list of cases, on 25,000 validation and 50,000 test predictions."""
+"""The time from `chexds review` to its first list of cases, on a run with 25,000 test and 12,500 validation images."""
 
 import json
 import re
@@ -26,7 +26,7 @@ def seconds_to_open(run: Path, shards: Path) -> float:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        run, shards = large_run.write(Path(folder), 250_000)
+        run, shards = large_run.write(Path(folder), 125_000)
         output([*CHEXDS, "ensemble", run, "--method=mean"])
         print(f"{statistics.median(seconds_to_open(run, shards) for _ in range(3)):.2f} s")
 
