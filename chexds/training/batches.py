@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +15,8 @@ from chexds.models.classifier import shrink
 from chexds.training.augmentation import adjust_intensity, augment, draw_intensities, draw_transforms, user_augmentation
 from chexds.training.stages import side_in_epoch
 
+TRIAL_EPOCH = 10**6
+"""Trials draw their batches as epochs from here on, which training never reaches."""
 RESIDENT_SHARE = 0.2
 """Images stay on a GPU if they take no more than this share of its free memory."""
 
@@ -149,3 +152,9 @@ def epoch_steps(
     for step, batch in enumerate(batches[first:], first):
         _seed_step(images.device, member.seed, epoch, step, batch_plan.rank)
         yield list(map(micro_batch, batch_plan.micro_batches(batch)))
+
+
+def trial_steps(images: Images, member: Member, batch_plan: BatchPlan) -> Iterator[list[MicroBatch]]:
+    """Endless steps for work outside the epochs, which is the same each time."""
+    for epoch in count(TRIAL_EPOCH):
+        yield from epoch_steps(images, member, epoch, batch_plan)

@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from itertools import count, islice
 from typing import NamedTuple
 
 import torch
@@ -15,11 +14,10 @@ from chexds.errors import ChexdsError
 from chexds.models.classifier import Classifier
 from chexds.models.losses import Loss
 from chexds.training import costs, hardware
-from chexds.training.batches import BatchPlan, Images, epoch_steps
+from chexds.training.batches import BatchPlan, Images, trial_steps
 from chexds.training.distributed import DistributedContext
 from chexds.training.engines import optimizing
 from chexds.training.progress import Progress
-from chexds.training.range_test import FIRST_EPOCH
 
 TIMED_STEPS = {"cpu": 3, "cuda": 10}
 SPARE = 1.1
@@ -51,7 +49,7 @@ def measure_speed(
 ) -> Speed:
     """Of real steps at a learning rate of 0, which leave the model as it was. All ranks get rank 0's."""
     full_size, device = replace(member, start_size=None), context.device
-    batches = (step for epoch in count(FIRST_EPOCH) for step in epoch_steps(images, full_size, epoch, batch_plan))
+    batches = trial_steps(images, full_size, batch_plan)
 
     def timed(work: Callable[[], object], warm_up: int) -> float:
         times = []
@@ -64,7 +62,7 @@ def measure_speed(
 
     with model.trial(), optimizing(model.train(), loss, member, context, graphed) as step:
         training = timed(lambda: step(next(batches), 0.0), step.warm_up + 1)
-    pixels = next(islice(batches, 1))[0].images
+    pixels = next(batches)[0].images
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         scoring = timed(lambda: model.eval()(pixels), 1) / len(pixels) / context.world_size
     return context.gather(Speed(training, scoring))[0]

@@ -24,12 +24,11 @@ from chexds.runs.member_folder import MemberFolder
 from chexds.runs.run_data import RunData
 from chexds.runs.run_folder import RunFolder
 from chexds.storage import fingerprint, locked
-from chexds.training.batches import BatchPlan, Images, epoch_steps
+from chexds.training.batches import BatchPlan, Images, trial_steps
 from chexds.training.checkpoints import copy_weights, save_weights
 from chexds.training.distributed import DistributedContext
 from chexds.training.fast_paths import PLAIN, REWRITTEN
 from chexds.training.hardware import scoring_batch
-from chexds.training.range_test import FIRST_EPOCH
 from chexds.training.scoring import score
 from chexds.training.trial import Subject
 
@@ -148,9 +147,7 @@ def adapt_batch_norm(
 ) -> None:
     """Fine-tuning normalises by the statistics of radiographs, and a head fitted under ImageNet's would not suit it."""
     if any(isinstance(layer, _BatchNorm) for layer in model.modules()):
-        epochs = range(FIRST_EPOCH, FIRST_EPOCH + ADAPTING_STEPS)
-        steps = (step for epoch in epochs for step in epoch_steps(images, member, epoch, batch_plan))
-        for micro_batches in islice(steps, ADAPTING_STEPS):
+        for micro_batches in islice(trial_steps(images, member, batch_plan), ADAPTING_STEPS):
             model.train()(micro_batches[0].images)
         context.share_buffers(model)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import islice
 
 import numpy as np
 import torch
@@ -13,14 +13,12 @@ from chexds.models.classifier import Classifier
 from chexds.models.losses import Loss
 from chexds.runs.member_folder import MemberFolder
 from chexds.storage import write_text
-from chexds.training.batches import BatchPlan, Images, MicroBatch, epoch_steps
+from chexds.training.batches import BatchPlan, Images, MicroBatch, trial_steps
 from chexds.training.checkpoints import copy_weights
 from chexds.training.distributed import DistributedContext
 from chexds.training.engines import optimizing
 
 LEARNING_RATES = np.geomspace(1e-7, 1e-1, 100)
-FIRST_EPOCH = 10**6
-"""The test draws its batches as epochs from here on, which training never reaches."""
 CHECK_EVERY = 5  # steps
 DIVERGED = 2.0
 """The test ends once the loss is this many times what it was."""
@@ -53,12 +51,7 @@ def range_test(
     """
 
     def batches() -> Iterator[list[MicroBatch]]:
-        steps = (
-            micro_batches
-            for epoch in count(FIRST_EPOCH)
-            for micro_batches in epoch_steps(images, member, epoch, batch_plan)
-        )
-        return islice(steps, len(LEARNING_RATES))
+        return islice(trial_steps(images, member, batch_plan), len(LEARNING_RATES))
 
     def untouched_loss(micro_batches: list[MicroBatch]) -> torch.Tensor:
         return torch.stack(

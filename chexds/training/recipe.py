@@ -29,7 +29,7 @@ from chexds.runs.opening import versions
 from chexds.runs.run_data import RunData
 from chexds.runs.weights_metadata import stored_checksum, stored_description
 from chexds.training import hardware
-from chexds.training.batches import BatchPlan, Images, MaskedImages, epoch_steps
+from chexds.training.batches import BatchPlan, Images, MaskedImages, trial_steps
 from chexds.training.checkpoints import newest_checkpoint
 from chexds.training.choice import choose_path
 from chexds.training.costs import step_costs, training_seconds
@@ -41,7 +41,6 @@ from chexds.training.listener import Listener
 from chexds.training.pacing import Pace, Speed, StepCosts, measure_speed, size_schedule
 from chexds.training.placement import place
 from chexds.training.probe import train_probe
-from chexds.training.range_test import FIRST_EPOCH
 from chexds.training.stages import variants
 from chexds.training.trainer import Trainer
 from chexds.training.trial import Subject
@@ -183,7 +182,7 @@ def prepare_subject(
     PLAIN.apply(model)  # Nothing else runs in this process before it has been tried.
     model, batch_plan = place(model, member, len(training), context, usual_micro_batch)
     loss = Loss(member, torch.from_numpy(prevalence(training.targets))).to(context.device)
-    sample = next(epoch_steps(training, replace(member, start_size=None), FIRST_EPOCH, batch_plan))
+    sample = next(trial_steps(training, replace(member, start_size=None), batch_plan))
     return Subject(member, model, loss, sample, variants(member)), batch_plan
 
 
