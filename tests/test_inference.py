@@ -119,7 +119,7 @@ def test_a_heat_map_lies_where_the_evidence_is(backbone):
     marked = plain.clone()
     marked[..., 8:40, 88:120] = 255
     model.head[0].weight.copy_(model.pooled(marked) - model.pooled(plain))
-    heat = heatmaps_of(model, marked, [0], ["marked"])[0]
+    heat = heatmaps_of(model, torch.cat([marked.flip(-1), marked]), [0], ["marked"])[1, 0]
     row, column = divmod(int(heat.argmax()), 128)
     assert row < 56 and column > 72 and heat.max() == 1
 

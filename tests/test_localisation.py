@@ -50,13 +50,17 @@ def test_a_heat_map_is_the_same_alone_as_among_others_and_mirrors_with_its_image
     member = Member(backbone=backbone, head="pyramid", size=64, checkpointing=True, flip_average=True)
     weights = Classifier(member, 3, pretrained=False).state_dict()
     weights["head.1.weight"].normal_()
-    classes, image = ["A", "B", "No Finding"], torch.randint(256, (1, 1, 64, 64), dtype=torch.uint8)
+    classes, images = ["A", "B", "No Finding"], torch.randint(256, (2, 1, 64, 64), dtype=torch.uint8)
     (model := trained(member, weights, {"classes": classes, "normal": [2]}, dtype)).rewrite()
     with torch.no_grad():
-        maps = heatmaps_of(model, image, [0, 1, 2], classes)
-    assert maps.shape == (3, 64, 64) and maps.amax(dim=(1, 2)).tolist() == [1, 1, 1] and maps.min() >= 0
-    torch.testing.assert_close(heatmaps_of(model, image, [1], classes)[0], maps[1])
-    torch.testing.assert_close(heatmaps_of(model, image.flip(-1), [1], classes)[0].flip(-1), maps[1], atol=1e-3, rtol=0)
+        maps = heatmaps_of(model, images, [0, 1, 2], classes)
+    assert maps.shape == (2, 3, 64, 64) and (maps.amax(dim=(2, 3)) == 1).all() and maps.min() >= 0
+    torch.testing.assert_close(heatmaps_of(model, images, [1], classes), maps[:, 1:2])
+    torch.testing.assert_close(
+        heatmaps_of(model, images.flip(-1), [0, 1, 2], classes).flip(-1), maps, atol=1e-3, rtol=0
+    )
+    alone = heatmaps_of(model, images[1:], [0, 1, 2], classes)
+    torch.testing.assert_close(alone, maps[1:], atol=1e-3 if dtype == torch.float32 else 0.1, rtol=0)
 
 
 @pytest.mark.parametrize(("head", "revision", "scale"), [("pyramid", 3, 8), ("pyramid", 2, 1), ("linear", 3, 1)])
@@ -107,7 +111,7 @@ def test_a_map_goes_back_to_its_place_under_every_resize_rule(width, height, res
 
 
 def test_a_finding_is_drawn_against_no_finding_or_else_with_the_other_findings():
-    maps = torch.tensor([1.0, 3.0, 8.0]).view(3, 1, 1)
+    maps = torch.tensor([1.0, 3.0, 8.0]).view(1, 3, 1, 1)
     assert against_normal(maps, ["A", "No Finding", "B"]).flatten().tolist() == [-2, 3, 5]
     assert against_normal(maps, ["A", "B", "C"]).flatten().tolist() == [5, 7, 12]
 

@@ -211,7 +211,7 @@ def _score(
 
     model, pointings = Model(bundle), []
     for image, boxes in progress(marked, "Locating", len(marked)):
-        maps = model.member_heatmaps(image.pixels(), bundle.columns_of(list(boxes)))[ENSEMBLE]
+        maps = model.member_heatmaps(image.pixels()[None], bundle.columns_of(list(boxes)))[ENSEMBLE][0]
         pointings += [
             Pointing(name, image.patient, np.array(own), hottest_point(heat, image.square))
             for (name, own), heat in zip(boxes.items(), maps, strict=True)

@@ -19,28 +19,28 @@ BEFORE_ATTENTION = (".norm1", ".layernorm_before", ".layer_norm1", ".ln_1")
 
 
 def scaled_to_one(maps: Tensor) -> Tensor:
-    return maps / maps.amax(dim=(1, 2), keepdim=True).clamp(min=1e-30)
+    return maps / maps.amax(dim=(-2, -1), keepdim=True).clamp(min=1e-30)
 
 
-def heatmaps_of(network: Classifier, image: Tensor, columns: Sequence[int], classes: Sequence[str]) -> Tensor:
-    """One image (1, 1, size, size) gives (columns, size, size), from 0 to 1. `classes` names all of the network's."""
+def heatmaps_of(network: Classifier, images: Tensor, columns: Sequence[int], classes: Sequence[str]) -> Tensor:
+    """(images, 1, size, size) gives (images, columns, size, size), from 0 to 1. `classes` are all of the network's."""
     if network.localises:
-        maps = _head_maps(network, image, columns, classes)
+        maps = _head_maps(network, images, columns, classes)
     else:
-        maps = _above_average(_grad_cam(network, image, columns))
-    return scaled_to_one(interpolate(maps, image.shape[-2:], mode="bicubic")[:, 0].relu())
+        maps = _above_average(_grad_cam(network, images, columns))
+    return scaled_to_one(interpolate(maps, images.shape[-2:], mode="bicubic").relu())
 
 
 @torch.enable_grad()
-def _head_maps(network: Classifier, image: Tensor, columns: Sequence[int], classes: Sequence[str]) -> Tensor:
-    """A localising head's maps (columns, 1, side, side), times the size of each score's gradient at the finest scale.
+def _head_maps(network: Classifier, images: Tensor, columns: Sequence[int], classes: Sequence[str]) -> Tensor:
+    """A localising head's maps (images, columns, side, side), times the size of each score's finest gradient.
 
     The head's maps owe most to the backbone's coarsest cells. The gradient tells where within those the evidence lies.
     """
     with _watching(network.finest_layer()) as views:
-        logits, maps = (against_normal(values[0], classes)[list(columns)] for values in network.localise(image))
+        logits, maps = (against_normal(values, classes)[:, list(columns)] for values in network.localise(images))
     cells = BLUR * maps.shape[-1] / network.size
-    maps = _blurred(_above_average(maps.detach()[:, None]).relu(), cells)
+    maps = _blurred(_above_average(maps.detach()).relu(), cells)
     if not views:
         return maps
 
@@ -49,17 +49,18 @@ def _head_maps(network: Classifier, image: Tensor, columns: Sequence[int], class
         own, *mirrored = (as_maps(slope.float(), network.gives_channels_last).norm(dim=1) for slope in slopes)
         return own + sum(view.flip(-1) for view in mirrored)
 
-    return maps * _blurred(torch.stack(list(map(steepness, logits))), cells)
+    # No image changes another's score, so the gradient of their sum holds each one's own.
+    return maps * _blurred(torch.stack(list(map(steepness, logits.sum(dim=0))), dim=1), cells)
 
 
 def against_normal(logits: Tensor, classes: Sequence[str]) -> Tensor:
-    """Each finding's logits (classes, ...), plus how abnormal the same place or image looks.
+    """Each finding's logits (images, classes, ...), plus how abnormal the same place or image looks.
 
     A finding's own map has only that finding's cases to learn from, and where abnormal places are is learned from all.
     """
     findings = torch.tensor(list(map(is_finding, classes)), device=logits.device)
-    abnormal = logits.mean(dim=0) if findings.all() else -logits[~findings].mean(dim=0)
-    return logits + findings.view(-1, *[1] * abnormal.ndim) * abnormal
+    abnormal = logits.mean(dim=1) if findings.all() else -logits[:, ~findings].mean(dim=1)
+    return logits + findings.view(-1, *[1] * (logits.ndim - 2)) * abnormal[:, None]
 
 
 def _above_average(maps: Tensor) -> Tensor:
@@ -74,25 +75,24 @@ def _blurred(maps: Tensor, cells: float) -> Tensor:
     return kernel @ maps @ kernel
 
 
-def _grad_cam(network: Classifier, image: Tensor, classes: Sequence[int]) -> Tensor:
+def _grad_cam(network: Classifier, images: Tensor, columns: Sequence[int]) -> Tensor:
     with torch.no_grad():
-        features = network.feature_map(image)
+        features = network.feature_map(images)
     if not isinstance(features, Tensor):
         raise ChexdsError("This backbone has several branches, and no one map to draw.")
     with torch.enable_grad():
-        if features.ndim < 4 and (layer := _last_spatial_layer(network, image, features.ndim == 2)):
+        if features.ndim < 4 and (layer := _last_spatial_layer(network, images[:1], features.ndim == 2)):
             with _watching(layer) as seen:
-                logits = network.head(network.pooled(image))
+                logits = network.head(network.pooled(images))
             features = seen[-1]
         elif features.ndim == 2:
             raise ChexdsError("This backbone has no layer with maps or tokens that a heat map can be drawn from.")
         else:
             logits = network.head(network.pool(features.requires_grad_()))
-        slopes = torch.cat([torch.autograd.grad(logits[0, n], features, retain_graph=True)[0] for n in classes])
-    activations, slopes = (
-        as_maps(values.detach().float(), network.gives_channels_last) for values in (features, slopes)
-    )
-    return (slopes.mean(dim=(2, 3), keepdim=True) * activations).sum(dim=1, keepdim=True)
+        slopes = (torch.autograd.grad(logits[:, n].sum(), features, retain_graph=True)[0] for n in columns)
+        weights = [as_maps(slope.float(), network.gives_channels_last).mean(dim=(2, 3)) for slope in slopes]
+    activations = as_maps(features.detach().float(), network.gives_channels_last)
+    return torch.einsum("kic,ichw->ikhw", torch.stack(weights), activations)
 
 
 def _last_spatial_layer(network: Classifier, image: Tensor, or_maps: bool) -> nn.Module | None:

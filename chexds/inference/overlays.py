@@ -38,13 +38,13 @@ def write_overlays(model: Model, paths: Sequence[Path], result: Result, out: Pat
         if (chances := scores.get(path)) is None:  # It came after the predictions.
             continue
         rows = list(classes) or sorted(findings, key=lambda number: -chances[number])[:SHOWN]
-        maps = model.member_heatmaps(pixels, rows)
+        maps = model.member_heatmaps(pixels[None], rows)
         columns = list(maps)[: len(maps) if len(maps) > 2 else 1]
         sheet = Image.new("RGB", (len(columns) * TILE, len(rows) * (picture.height + CAPTION)))
         for down, number in enumerate(rows):
             for across, name in enumerate(columns):
                 left, top = across * TILE, down * (picture.height + CAPTION)
-                sheet.paste(overlay(picture, maps[name][down], square), (left, top + CAPTION))
+                sheet.paste(overlay(picture, maps[name][0, down], square), (left, top + CAPTION))
                 caption = name if across else f"{bundle.classes[number]}: {chances[number]:.1%} ({name})"
                 ImageDraw.Draw(sheet).text((left + 4, top + 3), caption, "white", ImageFont.load_default(14))
         with replacing(out / names[path], PREDICT) as draft:

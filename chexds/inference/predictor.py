@@ -30,6 +30,8 @@ from chexds.training import hardware
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 BATCH_PIXELS = {"cpu": 2**19, "cuda": 2**22}
 """A CPU is fastest with what its cache holds."""
+HEATMAP_MEMORY = 8
+"""A heat map keeps activations for its backward passes, so its batch is this many times smaller."""
 ENSEMBLE = "the ensemble"  # No member's name has a space.
 
 
@@ -111,7 +113,7 @@ class Model:
         Rows are in the order of `paths`, and by path within a folder. A file that cannot be read is an error.
         """
         networks = self.networks | self.spare_networks
-        rows = self._all(paths, partial(features_of, networks))
+        rows = self._all(paths, partial(features_of, networks), self.batch)
         return dict(zip(networks, map(np.stack, zip(*rows, strict=True)), strict=True))
 
     def heatmaps(self, paths: Paths, findings: str | Sequence[str] | None = None) -> np.ndarray:
@@ -121,12 +123,13 @@ class Model:
         """
         names = [findings] if isinstance(findings, str) else self.classes if findings is None else list(findings)
         columns = self.bundle.columns_of(names)
-        return np.stack(self._all(paths, lambda batch: [self.member_heatmaps(one, columns)[ENSEMBLE] for one in batch]))
+        batch = max(1, self.batch // HEATMAP_MEMORY)
+        return np.stack(self._all(paths, lambda pixels: self.member_heatmaps(pixels, columns)[ENSEMBLE], batch))
 
     def member_heatmaps(self, pixels: np.ndarray, columns: Sequence[int]) -> dict[str, np.ndarray]:
-        """One image (size, size) gives (columns, size, size), for the ensemble and then each network."""
-        image = torch.tensor(pixels)[None, None].to(self.device)
-        maps = {name: heatmaps_of(network, image, columns, self.classes) for name, network in self.networks.items()}
+        """(images, size, size) gives (images, columns, size, size), for the ensemble and then each network."""
+        images = torch.tensor(pixels)[:, None].to(self.device)
+        maps = {name: heatmaps_of(network, images, columns, self.classes) for name, network in self.networks.items()}
         # Trees have no gradient, so their weight goes to the network whose features they see.
         sources = {name: settings.source for name, (settings, _) in self.trees.items()}
         weighted = [
@@ -147,8 +150,8 @@ class Model:
     def spare_networks(self) -> dict[str, Any]:
         return {name: self._load(name, about) for name, about in self.bundle.spare.items()}
 
-    def _all(self, paths: Paths, compute: Callable[[np.ndarray], Iterable[Any]]) -> list[Any]:
-        found = (inputs := _inputs(paths)).computed(self.pixels, compute, self.batch)
+    def _all(self, paths: Paths, compute: Callable[[np.ndarray], Iterable[Any]], batch: int) -> list[Any]:
+        found = (inputs := _inputs(paths)).computed(self.pixels, compute, batch)
         refuse("These files cannot be read", [f"{path}: {fault}" for path, fault in sorted(inputs.failed.items())])
         if not found:
             raise ChexdsError("There is no image among these paths.")

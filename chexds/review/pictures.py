@@ -45,8 +45,9 @@ class Pictures:
 
     def heatmap(self, row: int, column: int) -> bytes:
         """A PNG of the ensemble's map over that image."""
+        pixels = self._pixels(row)
         with self._drawing:  # Grad-CAM hooks into the networks.
-            heat = next(iter(self._model.member_heatmaps(pixels := self._pixels(row), [column]).values()))[0]
+            heat = next(iter(self._model.member_heatmaps(pixels[None], [column]).values()))[0, 0]
         from chexds.inference.overlays import overlay
 
         return _png(overlay(Image.fromarray(pixels), heat))
