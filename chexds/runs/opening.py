@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import metadata
+from typing import Any
 
 import numpy as np
 
@@ -57,10 +58,8 @@ def open_run(
         claim_run(run, config)
         old = run.record() if run.config_file.exists() else {}
         same_shards = shards.fingerprint == old.get("shards")
-        if same_shards and "signature_side" in old and run.signatures_file.exists():
-            signatures: np.ndarray | None = np.load(run.signatures_file)
-        else:
-            signatures = shards.signatures
+        has_signatures = same_shards and "signature_side" in old and run.signatures_file.exists()
+        signatures = np.load(run.signatures_file) if has_signatures else shards.signatures
         # A run from before version 3 keeps the split that it made without knowing of copies.
         copies_found = signatures is not None and (old.get("copies_found", False) or not same_shards)
         data = _choose_data(run, config, shards, split, fold, same_shards, signatures if copies_found else None)
@@ -73,14 +72,8 @@ def open_run(
         if fresh := [member for name, member in config.members.items() if not run.member(name).has_results()]:
             require_scorable(config, data)
         ancestors = lineage.inherited(stands_for or run, fresh, shards)
-        own = lineage.cohort(
-            run.name,
-            data.labels,
-            data.splits,
-            shards.pooling.get("sources", shards.fingerprint),
-            signatures,
-            shards.signature_side,
-        )
+        sources = shards.pooling.get("sources", shards.fingerprint)
+        own = lineage.cohort(run.name, data.labels, data.splits, sources, signatures, shards.signature_side)
         checked = check_leaks(ancestors, own, shards.signatures_at, other_patients or said, REMEDY)
         if begun := same and _has_begun(run):
             ancestors += lineage.seen_by(run, shards)[1:]
@@ -90,17 +83,8 @@ def open_run(
             "format_version": FORMAT_VERSION,
             "id": old["id"] if same else uuid.uuid4().hex,
             "started": old["started"] if same else time.time(),
-            "shards": shards.fingerprint,
-            "shard_size": shards.size,
-            "resize": shards.manifest["resize"],
-            "physical": shards.manifest["format_version"] >= 3,
-            "data": data.fingerprint,
-            "split": data.split,
-            "classes": data.labels.classes,
-            "pooling": shards.pooling,
-            "without_patient_ids": shards.without_patient_ids,
+            **_data_record(shards, data),
             "copies_found": copies_found,
-            "signature_side": shards.signature_side,
             "lineage_ids": sorted({*earlier.get("lineage_ids", []), data.lineage_id}),
             "started_from": sorted({*earlier.get("started_from", []), *lineage.starting_checksums(fresh)}),
             "other_patients": sorted({*said, *checked.other_patients}),
@@ -109,16 +93,35 @@ def open_run(
         if not same:  # Old labels go before the new config comes, so the two never stand together.
             RESULT.remove(run.labels_file, run.signatures_file)
         lineage.store(run, ancestors, keep_others=begun)
-        store_code(config, run.path)
-        if signatures is not None and not run.signatures_file.exists():
-            with replacing(run.signatures_file) as draft, draft.open("wb") as file:
-                np.save(file, signatures)
-        write_text(run.config_file, yaml_text({**config_values(config), "record": record}), STATE)
+        _store(run, config, record, signatures)
         if not same:
             write_text(run.labels_file, index_text(data.labels, data.splits))
     for note in checked.notes:
         print(note, flush=True)
     return data
+
+
+def _data_record(shards: Shards, data: RunData) -> dict[str, Any]:
+    return {
+        "shards": shards.fingerprint,
+        "shard_size": shards.size,
+        "resize": shards.manifest["resize"],
+        "physical": shards.manifest["format_version"] >= 3,
+        "data": data.fingerprint,
+        "split": data.split,
+        "classes": data.labels.classes,
+        "pooling": shards.pooling,
+        "without_patient_ids": shards.without_patient_ids,
+        "signature_side": shards.signature_side,
+    }
+
+
+def _store(run: RunFolder, config: Config, record: dict[str, Any], signatures: np.ndarray | None) -> None:
+    store_code(config, run.path)
+    if signatures is not None and not run.signatures_file.exists():
+        with replacing(run.signatures_file) as draft, draft.open("wb") as file:
+            np.save(file, signatures)
+    write_text(run.config_file, yaml_text({**config_values(config), "record": record}), STATE)
 
 
 def claim_run(run: RunFolder, config: Config) -> None:
