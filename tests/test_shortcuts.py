@@ -43,6 +43,8 @@ def test_a_model_that_reads_the_view_is_named_and_the_numbers_are_scikit_learns(
     )
     assert "Markers and borders were not checked" in found["verdict"]
     assert audit(labels, scores)["flagged"] == {"Edema": ["view"]}
+    both = audit(labels, scores, masked=noise + 3 * ap[:, None])["verdict"]
+    assert both == "Edema owes much of its score to the view and to what lies outside the lungs, such as markers."
 
 
 @pytest.mark.parametrize("seed", range(8))

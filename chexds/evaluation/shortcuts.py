@@ -168,15 +168,15 @@ def _verdict(found: Mapping[str, Any]) -> str:
         PERIPHERY: "what lies outside the lungs, such as markers",
     }
     checked = [*found["within_auroc"], *[PERIPHERY] * bool(found["masked_auroc"])]
-    by_cause = {
-        cause: names for cause in checked if (names := [n for n, own in found["flagged"].items() if cause in own])
-    }
+    causes_of: dict[tuple[str, ...], list[str]] = {}
+    for cause in checked:
+        if names := tuple(name for name, own in found["flagged"].items() if cause in own):
+            causes_of.setdefault(names, []).append(f"to {titles.get(cause, cause)}")
     sentences = []
-    if by_cause:
+    if causes_of:
         parts = [
-            f"{listed(names)} {'owe much of their scores' if names[1:] else 'owes much of its score'} to "
-            f"{titles.get(cause, cause)}"
-            for cause, names in by_cause.items()
+            f"{listed(names)} {'owe much of their scores' if names[1:] else 'owes much of its score'} {listed(causes)}"
+            for names, causes in causes_of.items()
         ]
         sentences.append("; ".join(parts) + ".")
     elif checked:

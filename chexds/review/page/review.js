@@ -63,10 +63,10 @@ const load = guarded(async (start, current = 0) => {
 
 function card(one, number) {
   const image = Object.assign(new Image(), { loading: "lazy", alt: "", src: `${state.split}/${one.row}.png` });
-  const name = element("span", one.finding), outcome = element("span", `${one.outcome}, ${percent(one.probability)}`);
+  const [name, outcome, score] = [one.finding, one.outcome, percent(one.probability)].map((text) => element("span", text));
   name.className = "name";
   outcome.dataset.outcome = one.outcome;
-  const button = element("button", image, name, outcome);
+  const button = element("button", image, name, outcome, score);
   button.className = one.doubtful ? "card doubtful" : "card";
   button.onclick = () => {
     select(number);
