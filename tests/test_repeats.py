@@ -4,8 +4,10 @@ import pytest
 from support import chexds, contents, error_of, read_json, read_rows, status_of
 
 from chexds import Run, evaluate, load
+from chexds.config_files import load_config
 from chexds.evaluation.calibration import fit_calibration
 from chexds.inference.serving import Served
+from chexds.runs.repeats import Repeats
 
 pytestmark = pytest.mark.slow
 
@@ -67,3 +69,19 @@ def test_a_seed_is_the_run_of_that_seed_and_more_seeds_retrain_none(config, shar
     *others, last = ((run / f"repeats/seed{seed}/members/vit/test.csv").read_bytes() for seed in range(3))
     assert last == (tmp_path / "alone/members/vit/test.csv").read_bytes() and last not in others
     assert "without --seeds" in error_of(*alone, "--seeds=2")
+
+
+def test_no_network_is_trained_twice_and_one_that_has_begun_keeps_its_seed(config, shards, tmp_path):
+    def seeds(*overrides, count=3):
+        repeats = Repeats(tmp_path, load_config("localize", overrides), count)
+        return [[member.seed for member in repeat.config.members.values()] for repeat in repeats]
+
+    assert seeds() == seeds("members.first.minutes=3") == [[0, 1], [2, 3], [4, 5]]
+    assert seeds("seed=1", count=1) == [[1, 2]]
+    assert seeds("members.second.seed=10") == [[0, 10], [1, 11], [2, 12]]
+    assert seeds("members.second.lr=1e-3") == [[0, 1], [1, 2], [2, 3]]
+    chexds("run", config, "--shards", shards, "--out", tmp_path, "--seeds=2", *QUICK)
+    twins = [*QUICK, "members.twin={backbone: test_vit, pretrained: false, seed: 1}"]
+    chexds("run", config, "--shards", shards, "--out", tmp_path, "--seeds=2", *twins)
+    found = [read_json(path)["settings"]["seed"] for path in sorted(tmp_path.glob("repeats/*/members/*/member.json"))]
+    assert found == [1, 0, 2, 1]

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from chexds.config import Config
+from chexds.config import Config, Member
 from chexds.config_files import find_member
 from chexds.data.shards import Shards
 from chexds.data.splits import SplitSource
@@ -44,12 +44,12 @@ class Repeats(list[Repeat]):
         self.path, self.config, self.repeated = path, config, seeds * folds > 1
         if self.repeated and (path / "config.yaml").exists():
             raise ChexdsError(f"{path} holds a run without --seeds or --folds. Choose another --out.")
+        earlier: list[Member] = []
         for more in range(seeds):
-            members = {name: replace(member, seed=_later(member.seed, more)) for name, member in config.members.items()}
-            seeded = replace(config, seed=_later(config.seed, more), members=members)
-            for fold in range(folds):
-                name = f"seed{seeded.seed}" + f"-fold{fold + 1}" * (folds > 1)
-                self.append(Repeat(path / "repeats" / name if self.repeated else path, seeded, (fold, folds)))
+            names = [f"seed{_later(config.seed, more)}" + f"-fold{fold + 1}" * (folds > 1) for fold in range(folds)]
+            paths = [path / "repeats" / name if self.repeated else path for name in names]
+            seeded = _seeded(config, more, earlier, paths)
+            self.extend(Repeat(own, seeded, (fold, folds)) for fold, own in enumerate(paths))
 
     def tasks(self) -> list[tuple[Repeat, str]]:
         """Each member of each repeat, in the order of a SLURM array's indices."""
@@ -119,6 +119,23 @@ class Repeats(list[Repeat]):
 def require_one_test_set(path: Path, repeats: Sequence[RunData]) -> None:
     if len({(*data.labels.classes, *(data.labels.images[row] for row in data.rows("test"))) for data in repeats}) > 1:
         raise ChexdsError(f"The repeats in {path} have different test sets. Give the --split that the first ones had.")
+
+
+def _seeded(config: Config, more: int, earlier: list[Member], folds: Sequence[Path]) -> Config:
+    """With each seed raised by `more`, and further while its network would equal an `earlier` one, which it joins.
+
+    A network that has begun in one of these `folds` keeps its seed.
+    """
+    members = {name: replace(member, seed=_later(member.seed, more)) for name, member in config.members.items()}
+    for name, member in config.networks.items():
+        network = replace(member, seed=members[name].seed, minutes=None)  # A budget may give equals other minutes.
+        begun = (folder for path in folds if (folder := RunFolder(path).member(name)).has_results())
+        if network in earlier and not any(folder.settings().seed == network.seed for folder in begun):
+            while network in earlier:
+                network = replace(network, seed=_later(network.seed, 1))
+            members[name] = replace(member, seed=network.seed)
+        earlier.append(network)
+    return replace(config, seed=_later(config.seed, more), members=members)
 
 
 def _later(seed: int, more: int) -> int:
