@@ -1,7 +1,9 @@
 import shlex
 import socket
+import time
 from urllib.parse import quote
 
+import psutil
 import pytest
 from mlflow import MlflowClient
 from support import chexds, error_of, free_port, mlflow_server, read_json, read_rows, start, wait_until
@@ -54,7 +56,14 @@ def test_a_killed_run_shows_as_failed_and_continues_in_the_same_mlflow_run(confi
     command += ["train.epochs=15", "train.patience=15"]
     with start(*command) as job:
         wait_until((run / "members/resnet/history.csv").exists)
+        children = psutil.Process(job.pid).children()
+        (worker,) = (
+            worker for child in children if "forkserver" in " ".join(child.cmdline()) for worker in child.children()
+        )
+        worker.suspend()  # as if it were slow to unload
         job.kill()
+        time.sleep(4)
+        worker.resume()
         job.communicate()  # The output ends when the tracking process has.
     assert statuses(run) == {"run": "FAILED", "resnet": "FAILED"}
     chexds(*command)

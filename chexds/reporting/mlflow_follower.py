@@ -4,14 +4,18 @@ import json
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from chexds import stopping
 from chexds.errors import ChexdsError
 from chexds.reporting.mlflow_sync import sync
-from chexds.reporting.tracking import behind, how_to_open, without_password
+from chexds.reporting.tracking import END, behind, how_to_open, without_password
 from chexds.runs.run_folder import RunFolder, runs_in
+
+WORKERS_END_WITHIN = 30
+"""Seconds after their job was killed. A member that runs for longer belongs to another job."""
 
 
 def track_repeats(path: Path) -> str:
@@ -38,11 +42,20 @@ def follow() -> None:
                 if done:
                     del waiting[path]
     try:
+        if rest != END:
+            _wait_for_workers([RunFolder(Path(path)) for path in waiting])
         for path in waiting:
             _sync(RunFolder(Path(path)))
     except ChexdsError as error:
         print(f"warning: {error}", file=sys.stderr)
     os._exit(0)  # The job waits for this process, and unloading MLflow takes half a second.
+
+
+def _wait_for_workers(runs: list[RunFolder]) -> None:
+    """Those of a killed job take a moment to end, and until then their members look as if they were running."""
+    deadline = time.monotonic() + WORKERS_END_WITHIN
+    while time.monotonic() < deadline and any(member.state() == "running" for run in runs for member in run.members()):
+        time.sleep(0.2)
 
 
 def _sync(run: RunFolder, live: bool = False) -> None:

@@ -27,6 +27,8 @@ QUIET_MLFLOW = {
 }
 PATIENCE = {"finished": 90, "cut short": 10}
 """Seconds that a job's end waits for a server."""
+END = b"end"
+"""What a job tells the tracking process last, unless it is killed."""
 
 
 def server_uri() -> str | None:
@@ -104,7 +106,7 @@ class Tracker:
         if self._process:
             remote = not tracking_uri(run).startswith("sqlite")
             try:
-                self._process.communicate(timeout=PATIENCE["cut short" if error else "finished"] if remote else None)
+                self._process.communicate(END, PATIENCE["cut short" if error else "finished"] if remote else None)
             except subprocess.TimeoutExpired:
                 self._process.kill()
                 self._process.wait()
