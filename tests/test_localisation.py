@@ -1,3 +1,5 @@
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -16,6 +18,7 @@ from chexds.models.classifier import Classifier, trained
 from chexds.models.pyramid import peak
 from chexds.models.weights import load_tensors
 from chexds.runs.member_folder import MemberFolder
+from chexds.training import hardware
 from chexds.training.checkpoints import copy_weights, save_weights
 from chexds.training.optimizer import layer_lr_scales
 
@@ -39,14 +42,14 @@ def test_the_scores_are_made_of_the_maps_and_every_parameter_trains(backbone, si
     torch.testing.assert_close(model.localise(images.flip(-1))[1].flip(-1), model.localise(images)[1])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    "backbone",
-    ["test_resnet", "test_convnext", "test_vit"]
-    + [pytest.param(BACKBONES[name][1], marks=pytest.mark.slow) for name in ("densenet121", "swin_b")],
+    ("backbone", "precision"),
+    [*product(["test_resnet", "test_convnext", "test_vit"], ["fp32", "bf16"])]
+    + [pytest.param(BACKBONES[name][1], "auto", marks=pytest.mark.slow) for name in ("densenet121", "swin_b")],
 )
-def test_a_heat_map_is_the_same_alone_as_among_others_and_mirrors_with_its_image(backbone, dtype):
+def test_a_heat_map_is_the_same_alone_as_among_others_and_mirrors_with_its_image(backbone, precision):
     torch.manual_seed(0)
+    dtype = hardware.DTYPES[hardware.choose_precision(precision, torch.device("cpu"))]
     member = Member(backbone=backbone, head="pyramid", size=64, checkpointing=True, flip_average=True)
     weights = Classifier(member, 3, pretrained=False).state_dict()
     weights["head.1.weight"].normal_()
