@@ -1,4 +1,3 @@
-PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 LOCK ?= requirements.lock
@@ -36,10 +35,10 @@ lint: $(VENV)/installed
 docs: $(VENV)/installed
 	$(BIN)/mkdocs build
 
-# Installs nothing, as GPU nodes are often offline: it uses .venv if there is one, and otherwise $(PYTHON).
+# Installs nothing, as GPU nodes are often offline: it uses .venv if there is one, and otherwise $(PYTHON) or python3.
 # Each part is a target of its own, and ARGS goes to its script.
 .PHONY: gpu-tests gpu-steps gpu-experiment has-gpu
-GPU_PYTHON = PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(if $(wildcard $(VENV)/runnable),$(BIN)/python,$(PYTHON))
+GPU_PYTHON = PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(if $(wildcard $(VENV)/runnable),$(BIN)/python,$(or $(PYTHON),python3))
 
 gpu-check: gpu-tests gpu-steps gpu-experiment
 
@@ -57,7 +56,7 @@ has-gpu:
 
 # The build tools come first, since an isolated build would fetch their newest versions.
 $(VENV)/runnable: pyproject.toml $(LOCK)
-	$(PYTHON) -m venv $(VENV)
+	$(or $(PYTHON),python$(shell cat .python-version)) -m venv $(VENV)
 	$(INSTALL) editables hatchling setuptools wheel
 	$(INSTALL) --no-build-isolation --editable .
 	touch $@

@@ -5,11 +5,13 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing import Pool
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+FORK = get_context("fork")
+"""Python's default would have each worker import torch again, in every epoch."""
 
 
 def _resize(paths: tuple[Path, Path]) -> None:
@@ -21,7 +23,7 @@ def _resize(paths: tuple[Path, Path]) -> None:
 def resize(images: str | Path, out: str | Path) -> None:
     """Pillow on all cores: RGB, resize, save as PNG."""
     Path(out).mkdir()
-    with Pool() as pool:
+    with FORK.Pool() as pool:
         pool.map(_resize, [(path, Path(out) / f"{path.stem}.png") for path in Path(images).iterdir()], chunksize=16)
 
 
@@ -33,7 +35,7 @@ def _decode(path: Path) -> None:
 
 def decode(images: str) -> None:
     """The fastest PNG decoder that we know, on all cores, and nothing else."""
-    with Pool() as pool:
+    with FORK.Pool() as pool:
         pool.map(_decode, list(Path(images).iterdir()), chunksize=16)
 
 
@@ -101,7 +103,8 @@ def loader(
         paths, targets, transforms.Compose([transforms.Resize((size, size)), *moves * train, *scaling])
     )
     workers = len(os.sched_getaffinity(0)) if workers is None else workers
-    return torch.utils.data.DataLoader(images, batch, shuffle=train, num_workers=workers, **options)
+    options |= {"num_workers": workers, "multiprocessing_context": FORK if workers else None}
+    return torch.utils.data.DataLoader(images, batch, shuffle=train, **options)
 
 
 class Trainer:

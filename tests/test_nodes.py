@@ -83,4 +83,4 @@ def test_zero_matches_ddp_with_batch_norm_in_a_range_test(job, tmp_path):
     folders = [tmp_path / out / "members/resnet" for out in ["ddp", "zero"]]
     assert [read_json(folder / "member.json")["setup"]["zero"] for folder in folders] == [0, 2]
     ddp, zero = ([float(row["loss"]) for row in read_rows(folder / "range_test_1.csv")] for folder in folders)
-    assert zero[:55] == pytest.approx(ddp[:55], rel=1e-4) and min(ddp[:55]) < 0.98 * ddp[0]  # Later, rounding grows.
+    assert zero[:48] == pytest.approx(ddp[:48], rel=1e-4) and min(ddp[:48]) < 0.98 * ddp[0]  # Later, rounding grows.

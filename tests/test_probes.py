@@ -28,7 +28,7 @@ def test_under_bce_it_is_scikit_learns_logistic_regression_without_the_ignored_l
     state, search = fitted(features, targets, range(600))
     scaled = (features - features.mean(0)) / (features.std(0) + 0.01 * features.std(0).mean())
     for column, known in enumerate((targets >= 0).T):
-        reference = LogisticRegression(C=1 / search["penalty"], tol=1e-8).fit(scaled[known], targets[known, column])
+        reference = LogisticRegression(alpha=search["penalty"], tol=1e-8).fit(scaled[known], targets[known, column])
         logits = features @ state["weight"][column].numpy() + state["bias"][column].item()
         assert logits == pytest.approx(reference.decision_function(scaled), abs=0.02)
 

@@ -43,7 +43,7 @@ BACKBONES = {
     ),
     "dinov2_probe": Backbone(
         "vit_small_patch14_dinov2.lvd142m",
-        Work(155, 10_991_174_400, 24_631_425, 21_720_957, 21_629_185),
+        Work(155, 12_208_589_568, 24_631_425, 21_720_957, 21_629_185),
         None,
         {"mode": "probe", "start_size": None, "flip_average": False},
         patch=14,
@@ -56,7 +56,7 @@ BACKBONES = {
     ),
     "dinov2_base": Backbone(
         "vit_base_patch14_dinov2.lvd142m",
-        Work(155, 43_810_555_392, 49_011_969, 43_328_709, 85_725_697),
+        Work(155, 46_245_385_728, 49_011_969, 43_328_709, 85_725_697),
         2e-5,
         {"first_layer_lr": 0.1, "drop_path": 0.2, "options": {"dynamic_img_size": True}},
         patch=14,

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,7 @@ from chexds.data import limits
 from chexds.data.names import is_stray
 from chexds.errors import ChexdsError, first_line, suggestion
 
-TableSource: TypeAlias = Path | pd.DataFrame
+type TableSource = Path | pd.DataFrame
 IsHeader = Callable[[Sequence[str]], bool]
 HEADER_WITHIN = 50  # lines
 VERBATIM = {"dtype": object, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 from tqdm import tqdm
 
@@ -18,7 +17,6 @@ from chexds.data.sources import File, Sources
 from chexds.errors import ChexdsError, describe, refuse
 from chexds.storage import checksum
 
-Item = TypeVar("Item")
 SHA = 32  # bytes
 AMBIGUOUS = "matches more than one file"
 
@@ -40,7 +38,7 @@ class Gathered:
         return digest.hexdigest()[:16]
 
 
-def progress(items: Iterable[Item], title: str, total: int | None, unit: str = " images") -> Iterable[Item]:
+def progress[Item](items: Iterable[Item], title: str, total: int | None, unit: str = " images") -> Iterable[Item]:
     pause = 0.2 if sys.stderr.isatty() else 10  # seconds between redraws, each of which a log file keeps
     return tqdm(items, title, total, unit=unit, mininterval=pause, delay=pause, leave=False)
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import IO, Generic, NamedTuple, TypeVar
+from typing import IO, NamedTuple
 
 from chexds.data.cores import core_count
 from chexds.data.limits import read_limited
@@ -20,7 +20,6 @@ from chexds.data.names import is_stray
 from chexds.data.shards import INDEX, MANIFEST
 from chexds.errors import ChexdsError, first_line
 
-Result = TypeVar("Result")
 Read = Callable[[], bytes]
 TARS = (".tar", ".tar.gz", ".tgz")
 ARCHIVES = (*TARS, ".zip")
@@ -65,7 +64,7 @@ class Sources:
         list(self.scan(note, lambda file: None, core_count()))
         return sorted(found)
 
-    def scan(
+    def scan[Result](
         self,
         wanted: Callable[[str], bool],
         work: Callable[[File], Result],
@@ -97,7 +96,7 @@ class Sources:
             yield from _Scan(streams, work).run(workers)
 
 
-class _Scan(Generic[Result]):
+class _Scan[Result]:
     """Each thread takes files from a stream that no other is reading, so unpacking is parallel as well as decoding."""
 
     def __init__(self, streams: Iterable[Iterator[File]], work: Callable[[File], Result]) -> None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,7 +17,7 @@ from chexds.data.labels import OUT, SOURCE, SPLITS, Labels
 from chexds.data.names import image_key, patient_key
 from chexds.errors import ChexdsError, refuse, suggestion
 
-SplitSource: TypeAlias = str | TableSource
+type SplitSource = str | TableSource
 """One of `NAMED_SPLITS`, a condition for the test set, or a table of images and their splits."""
 NAMED_SPLITS = ("random", "official", "synthensemble", "folders")
 FOLDER_SPLIT = "label_split"

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from chexds.data.sources import File, Sources
 from chexds.errors import ChexdsError, describe
 from chexds.ownership import Owner
 
-Value = TypeVar("Value")
 PREDICT = Owner("predict")
 
 
@@ -28,7 +26,7 @@ class Inputs:
         self._named = set(map(str, self._sources.roots))
         self.failed: dict[str, str] = dict(self._sources.closed)
 
-    def read(self, decode: Callable[[bytes], Value]) -> Iterator[tuple[str, Value]]:
+    def read[Value](self, decode: Callable[[bytes], Value]) -> Iterator[tuple[str, Value]]:
         """Each image's path and what `decode` makes of it. Faults go into `failed`, and the rest is still read."""
 
         def load(file: File) -> tuple[str, Value] | None:
@@ -46,7 +44,7 @@ class Inputs:
         with closing(self._sources.scan(wanted, load, core_count(), damaged=self.failed.__setitem__)) as loaded:
             yield from filter(None, loaded)
 
-    def computed(
+    def computed[Value](
         self, decode: Callable[[bytes], np.ndarray], compute: Callable[[np.ndarray], Iterable[Value]], batch: int
     ) -> dict[str, Value]:
         """By path, what `compute` makes of each image of a batch."""

@@ -22,7 +22,7 @@ class OperationCounter(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        if not function.is_view:
+        if not (function.is_view or function is torch.ops.aten._unsafe_view.default):
             self.operations[str(function.overloadpacket)] += 1
             first = result[0] if isinstance(result, tuple) else result
             self.values += first.numel() if isinstance(first, Tensor) else 0

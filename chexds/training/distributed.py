@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
@@ -18,8 +18,6 @@ from chexds.config import Job
 from chexds.errors import ChexdsError
 from chexds.training.gpus import usable_gpus
 from chexds.training.heartbeat import LOST, Heartbeat
-
-Value = TypeVar("Value")
 
 
 def require_deepspeed() -> None:
@@ -71,19 +69,19 @@ class DistributedContext:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's, about Accelerate's call
             return self.accelerator.prepare_model(model)
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
         return gather_object([value])
 
-    def on_main(self, decide: Callable[[], Value]) -> Value:
+    def on_main[Value](self, decide: Callable[[], Value]) -> Value:
         """Call `decide` on rank 0 alone. All ranks get its result, or its error."""
         return self._on(0, decide)
 
-    def on_each_node(self, decide: Callable[[], Value]) -> Value:
+    def on_each_node[Value](self, decide: Callable[[], Value]) -> Value:
         """Call `decide` on each node's first rank. All ranks get their own node's result, or any node's error."""
         return self._on(self.rank - self.accelerator.local_process_index, decide)
 
-    def _on(self, leader: int, decide: Callable[[], Value]) -> Value:
+    def _on[Value](self, leader: int, decide: Callable[[], Value]) -> Value:
         outcome: list[Any] = [None, None]
         if self.rank == leader:
             try:

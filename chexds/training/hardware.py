@@ -5,12 +5,10 @@ import platform
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import nn
 
-Module = TypeVar("Module", bound=nn.Module)
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -39,7 +37,7 @@ def tune(device: torch.device) -> None:
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
 
 
-def move(model: Module, device: torch.device) -> Module:
+def move[Module: nn.Module](model: Module, device: torch.device) -> Module:
     """Networks from outside timm keep their memory layout, as their code may depend on it."""
     moved = model.to(device)
     return moved.to(memory_format=torch.channels_last) if getattr(model, "is_timm", True) else moved
