@@ -108,8 +108,8 @@ def _read_text(path: Path, file: IO[str], is_header: IsHeader) -> pd.DataFrame:
     start, delimiter = found[0]
     # pandas pads short rows with empty cells, which would pass a file that was cut off.
     widths = np.fromiter(map(len, csv.reader(lines_from(start), delimiter=delimiter, skipinitialspace=True)), int)
-    limits.check(widths.max(), limits.COLUMNS, f"{path} has {{}} columns")
-    limits.check(widths.max() * len(widths), limits.FILE_BYTES, f"{path} has {{}} cells")
+    limits.check(widest := int(widths.max()), limits.COLUMNS, f"{path} has {{}} columns")
+    limits.check(widest * len(widths), limits.FILE_BYTES, f"{path} has {{}} cells")
     limits.check(int(np.count_nonzero(widths)) - 1, limits.ROWS, f"{path} has {{}} rows")
     cells = pd.read_csv(lines_from(start), sep=delimiter, names=range(widths.max()), **VERBATIM)
     return cells.mask(widths[:, None] <= np.arange(widths.max()), None).set_axis(cells.index + start + 1)

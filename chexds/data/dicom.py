@@ -66,7 +66,7 @@ def _stored_values(data: pydicom.Dataset) -> np.ndarray:
 
 
 def _roughness(pixels: np.ndarray) -> float:
-    return sum(np.abs(np.diff(pixels.astype(np.int32), axis=axis)).sum() for axis in (0, 1))
+    return sum(float(np.abs(np.diff(pixels.astype(np.int32), axis=axis)).sum()) for axis in (0, 1))
 
 
 def _aspect(data: pydicom.Dataset) -> float:

@@ -25,7 +25,7 @@ def draw_phantom(findings: set[str], size: int, rng: np.random.Generator) -> np.
     def oval(left: float, down: float, width: float, height: float, softness: float = 0.08) -> np.ndarray:
         return edge(np.hypot((x - left) / width, (y - down) / height) - 1, softness)
 
-    side = {name: rng.choice([-1, 1]) for name in PREVALENCE}
+    side = {name: int(rng.choice([-1, 1])) for name in PREVALENCE}
     strength = {name: rng.uniform(0.05, 1) * (name in findings) for name in PREVALENCE}
     lung = {sign: oval(0.4 * sign, -0.05, 0.3, 0.66) for sign in (-1, 1)}
     if "Effusion" in findings:

@@ -86,7 +86,7 @@ class Shards:
         for name, rows in groupby(range(len(self._offsets)), self._shard_of.__getitem__):
             with (self.folder / name).open("rb") as file:
                 for row in rows:
-                    file.seek(self._offsets[row])
+                    file.seek(int(self._offsets[row]))
                     yield file.read(self.size**2)
 
     @cached_property
