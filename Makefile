@@ -2,7 +2,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 LOCK ?= requirements.lock
 INSTALL := $(BIN)/pip install $(addprefix --constraint=,$(LOCK))
-PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile
+# Two tests run at a time, and their tiny networks gain nothing from more threads.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 .PHONY: demo test test-quick test-full-size test-newest lock lint docs gpu-check
 

@@ -26,13 +26,14 @@ def site(tmp_path_factory):
     return install(REPO, tmp_path_factory.mktemp("site"))
 
 
-def test_an_installed_copy_runs_the_demo_and_the_api_example_outside_the_checkout(site, tmp_path):
+@pytest.mark.parametrize("overrides", [["members.regnet=null"], pytest.param([], marks=pytest.mark.full_size)])
+def test_an_installed_copy_runs_the_demo_and_the_api_example_outside_the_checkout(site, tmp_path, overrides):
     def python(*arguments):
         environment = {**os.environ, "PYTHONPATH": str(site)}
         return subprocess.check_output([sys.executable, *arguments], cwd=tmp_path, text=True, env=environment)
 
     assert (site / "chexds/launch/multi-gpu.yaml").exists()
-    printed = python("-c", "import chexds.cli; print(chexds.cli.__file__); chexds.cli.main(['demo'])")
+    printed = python("-c", "import chexds.cli; print(chexds.cli.__file__); chexds.cli.main()", "demo", *overrides)
     assert printed.startswith(str(site)) and "weighted mean" in printed and "chexds ui runs/demo" in printed
     examples = shutil.copytree(REPO / "examples", tmp_path / "examples")
     assert "(4, 128) (4, 1, 64, 64)" in python(examples / "quickstart.py")
