@@ -77,6 +77,12 @@ def test_status_imports_nothing_heavy(finished):
     assert "finished" in done.stdout and not imported & {"numpy", "pandas", "pydantic"}
 
 
+def test_a_command_that_loads_torch_ends_without_a_word_from_its_libraries(finished, phantoms, tmp_path):
+    command = [sys.executable, "-m", "chexds", "predict", finished, phantoms[0], "--out", tmp_path / "scores.csv"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert all(line.startswith("Predicting") for line in done.stderr.splitlines() if line), done.stderr
+
+
 @pytest.mark.parametrize("count", [1000, pytest.param(10_000, marks=pytest.mark.full_size)])
 def test_the_notebook_compares_two_runs_in_under_30_lines(real_data, hub, tmp_path, count):
     (data := tmp_path / "data").mkdir()

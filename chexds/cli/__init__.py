@@ -4,8 +4,6 @@ The library is imported once the arguments have been parsed, so that `--help` an
 """
 
 import argparse
-import atexit
-import gc
 import sys
 from collections.abc import Sequence
 
@@ -54,7 +52,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command, _ = COMMANDS[name := parser.parse_args(argv[:1] or ["--help"]).command]
-    atexit.register(gc.freeze)  # Collecting what pandas and Matplotlib imported would only delay the exit.
     with exit_on_error():
         command(Parser(f"chexds {name}", command.__doc__, argv[1:]))
     if name == "train":
