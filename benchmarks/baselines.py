@@ -116,7 +116,9 @@ class Trainer:
         import timm
         import torch
 
-        self.device, self.tuned = "cuda" if torch.cuda.is_available() else "cpu", tuned
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        # An expert would not have a CPU emulate bf16, which is slower than float32.
+        self.bf16 = tuned and (self.device == "cuda" or torch.cpu._is_avx512_bf16_supported())
         self.layout = torch.channels_last if tuned else torch.contiguous_format
         if tuned:
             torch.backends.cudnn.benchmark = True
@@ -134,7 +136,7 @@ class Trainer:
         self.model.train()
         for images, labels in batches:
             self.optimizer.zero_grad()
-            with torch.autocast(self.device, torch.bfloat16, enabled=self.tuned):
+            with torch.autocast(self.device, torch.bfloat16, enabled=self.bf16):
                 logits = self.model(images.to(self.device, non_blocking=True, memory_format=self.layout))
             labels = labels.to(self.device, non_blocking=True).float()
             (loss := torch.nn.functional.binary_cross_entropy_with_logits(logits.float(), labels)).backward()
@@ -188,7 +190,7 @@ def experiment(folder: str, kind: str, batch: str, epochs: str, *backbones: str)
     @torch.no_grad()
     def score(trainer: Trainer, split: str) -> Any:
         model = trainer.eager.eval()
-        with torch.autocast(trainer.device, torch.bfloat16):
+        with torch.autocast(trainer.device, torch.bfloat16, enabled=trainer.bf16):
             logits = [model(pixels.contiguous(memory_format=trainer.layout)) for pixels, _ in images[split]]
         return torch.cat(logits).float().sigmoid().cpu().numpy()
 
