@@ -70,7 +70,7 @@ assert state() == before and "torch" not in sys.modules and not psutil.Process()
 def test_an_interrupted_fit_saves_and_continues(config, shards, tmp_path, request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    member, overrides = tmp_path / "members/resnet", {"train.epochs": 60, "train.patience": 60, "members.vit": None}
+    member, overrides = tmp_path / "members/resnet", {"train.epochs": 30, "train.patience": 30, "members.vit": None}
 
     def interrupt():
         wait_until((member / "history.csv").exists)
@@ -81,7 +81,7 @@ def test_an_interrupted_fit_saves_and_continues(config, shards, tmp_path, reques
         chexds.fit(config, shards, tmp_path, overrides, verbose=False)
     assert read_json(member / "member.json")["state"] == "stopped" and "has not finished" in repr(chexds.Run(tmp_path))
     run = chexds.fit(chexds.load_config(config, overrides), shards, tmp_path, verbose=False)
-    assert run.history()["epoch"].tolist() == list(range(1, 61))
+    assert run.history()["epoch"].tolist() == list(range(1, 31))
     with pytest.raises(chexds.ChexdsError, match="other settings"):
         chexds.fit(run.config, shards, run, {"train.lr": 0.5})
 

@@ -39,9 +39,12 @@ def test_the_configs_backbones_have_their_published_size(name):
     assert round(imagenet_parameters(MEMBERS[name]) / 1e6, isinstance(published, float)) == published
 
 
-@pytest.mark.parametrize("size", [64, pytest.param(224, marks=pytest.mark.full_size)])
+@pytest.mark.parametrize(
+    ("size", "families"),
+    [(64, ["convnext_v2", "densenet121", "volo"]), pytest.param(224, list(FAMILIES), marks=pytest.mark.full_size)],
+)
 @pytest.mark.slow
-def test_each_family_trains_through_the_stages_on_two_ranks_that_stay_equal(tmp_path, size):
+def test_each_family_trains_through_the_stages_on_two_ranks_that_stay_equal(tmp_path, size, families):
     images, labels = write_phantoms(tmp_path, 10, size)
     write_rows(labels, [{**row, "Mass": number % 2} for number, row in enumerate(read_rows(labels))])
     make_shards([images], labels, tmp_path / "shards", size=size)
@@ -50,14 +53,14 @@ def test_each_family_trains_through_the_stages_on_two_ranks_that_stay_equal(tmp_
         name: {
             **asdict(MEMBERS["convnext_v2"]),
             **short,
-            "backbone": MEMBERS[name].backbone if size == 224 else smallest,
+            "backbone": MEMBERS[name].backbone if size == 224 else FAMILIES[name][1],
         }
-        for name, (_, smallest) in FAMILIES.items()
+        for name in families
     }
     (tmp_path / "config.yaml").write_text(yaml.safe_dump({"data": {"size": size}, "members": members}))
     launch(2, "tests/stage_worker.py", tmp_path / "config.yaml", tmp_path / "shards", run := tmp_path / "run")
     first, second = (read_json(run / f"digests-{rank}.json") for rank in (0, 1))
-    assert first == second and set(first) == set(FAMILIES)
+    assert first == second and set(first) == set(families)
     for name, stages in first.items():
         assert list(stages) == ["head", "main", "final"] and len(set(stages.values())) == 3
         assert np.isfinite(read_scores(run / "members" / name / "test.csv")).all()

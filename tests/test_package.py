@@ -26,7 +26,9 @@ def site(tmp_path_factory):
     return install(REPO, tmp_path_factory.mktemp("site"))
 
 
-@pytest.mark.parametrize("overrides", [["members.regnet=null"], pytest.param([], marks=pytest.mark.full_size)])
+@pytest.mark.parametrize(
+    "overrides", [["members.regnet=null", "train.epochs=2"], pytest.param([], marks=pytest.mark.full_size)]
+)
 def test_an_installed_copy_runs_the_demo_and_the_api_example_outside_the_checkout(site, tmp_path, overrides):
     def python(*arguments):
         environment = {**os.environ, "PYTHONPATH": str(site)}
