@@ -29,7 +29,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         run, shards = large_run.write(Path(folder), 125_000)
         output([*CHEXDS, "ensemble", run, "--method=mean"])
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        no_pictures = ["--blink-settings=imagesEnabled=false"]  # The made-up cases have none.
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=no_pictures)
         print(f"{statistics.median(seconds_to_open(run, shards, browser.new_page()) for _ in range(3)):.2f} s")
 
 
