@@ -16,7 +16,9 @@ from timing import CHEXDS, output
 
 def seconds_to_open(run: Path, shards: Path, page: Page) -> float:
     started = time.perf_counter()
-    with subprocess.Popen([*CHEXDS, "review", run, "--shards", shards], stdout=subprocess.PIPE, text=True) as server:
+    command = [*CHEXDS, "review", run, "--shards", shards]
+    # The server would log that the first made-up case has no heat map.
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
         address = re.search(r"http://\S+", server.stdout.readline())[0]
         page.goto(address, wait_until="commit")
         page.wait_for_selector("#case")
